@@ -1,0 +1,1 @@
+"""Several ranks: agreeing, dividing the work, and shards."""

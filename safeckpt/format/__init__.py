@@ -1,0 +1,1 @@
+"""Trees to manifests and tensor files, and back. docs/format.md is the specification."""

@@ -1,0 +1,1 @@
+"""Decisions: when to save, what to keep, what a signal means."""

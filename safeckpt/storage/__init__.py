@@ -1,0 +1,32 @@
+"""Files on local disks and object stores, and the commit protocol over them. No torch here."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from safeckpt.storage.base import Store
+from safeckpt.storage.local import LocalStore, local_path
+
+Location: TypeAlias = "str | os.PathLike[str]"
+Options: TypeAlias = "Mapping[str, Any] | None"
+
+_URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
+_LOCAL_URL = re.compile(r"(file|local)://(localhost(?=/))?")
+
+
+def resolve(location: Location, storage_options: Options = None) -> tuple[Store, str]:
+    """The store that a path or URL lies on, and its path there. Nothing is contacted yet."""
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(f"Expected a path or a URL, not a {type(location).__name__}.")
+    is_url_object = "://" in str(location)  # some path classes stand for URLs
+    text = str(location) if is_url_object else os.fsdecode(location)
+    if not text:
+        raise ValueError('The path is empty. Name a location, or "." for the current directory.')
+    if local := _LOCAL_URL.match(text):
+        return LocalStore(), local_path(text[local.end() :])
+    if not _URL.match(text):
+        return LocalStore(), local_path(text)
+    from safeckpt.storage.remote import open_remote  # fsspec is slow to import
+
+    return open_remote(text, storage_options)

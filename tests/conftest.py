@@ -1,0 +1,48 @@
+"""Settings for every test: cloud clients stay on loopback, and only CUDA tests may be skipped."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+# Before any cloud client is imported, or it probes the cloud's metadata address.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    GCSFS_NO_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+# Child processes import the test helpers, and compute with as many threads as their parent.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and not item.get_closest_marker("cuda"):
+        report.outcome = "failed"
+        report.longrepr = f"Only CUDA tests may be skipped: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    if report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"No test module may be skipped: {report.longrepr}"
+    return report
