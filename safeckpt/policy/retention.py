@@ -1,0 +1,138 @@
+"""Which checkpoints may go. Each rule protects some; the rest have expired."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """What retention knows of one committed checkpoint."""
+
+    name: str
+    step: int
+    metrics: Mapping[str, object]
+    corrupt: bool = False
+
+
+class Rule(Protocol):
+    def protected(self, sound: Sequence[Candidate]) -> Iterable[Candidate]:
+        """Those to keep, out of at least one sound checkpoint, given oldest first."""
+
+
+@dataclass(frozen=True)
+class KeepLast:
+    """The last ``count`` distinct steps, up to that of the latest checkpoint."""
+
+    count: int
+
+    def protected(self, sound: Sequence[Candidate]) -> Iterable[Candidate]:
+        return [one for one in _one_per_step(sound) if one.step <= sound[-1].step][-self.count :]
+
+
+@dataclass(frozen=True)
+class KeepEvery:
+    """The lowest step in each span of ``steps`` steps, whether or not a save hit its start."""
+
+    steps: int
+
+    def protected(self, sound: Sequence[Candidate]) -> Iterable[Candidate]:
+        return {one.step // self.steps: one for one in reversed(_one_per_step(sound))}.values()
+
+
+@dataclass(frozen=True)
+class KeepBest:
+    """The ``count`` checkpoints with the best value of a metric."""
+
+    count: int
+    monitor: str
+    mode: str
+
+    def protected(self, sound: Sequence[Candidate]) -> Iterable[Candidate]:
+        return ranked(sound, self.monitor, self.mode)[: self.count]
+
+
+class Retention:
+    """The manager's ``keep_*``, ``monitor`` and ``mode`` arguments."""
+
+    def __init__(
+        self,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        monitor: str | None = None,
+        mode: str | None = None,
+    ) -> None:
+        _check_monitor(monitor, mode)
+        self._rules: list[Rule] = []
+        if keep_last is not None:
+            self._rules.append(KeepLast(_positive("keep_last", keep_last, "checkpoints")))
+        if keep_every is not None:
+            self._rules.append(KeepEvery(_positive("keep_every", keep_every, "steps")))
+        if keep_best is not None:
+            count = _positive("keep_best", keep_best, "checkpoints")
+            if monitor is None or mode is None:
+                raise ValueError(
+                    f"keep_best={count} has no metric to rank by. Name one of those that you "
+                    'give to save(metrics=...), as in monitor="val_loss", mode="min".'
+                )
+            self._rules.append(KeepBest(count, monitor, mode))
+        self.monitor = monitor
+        self.mode = mode
+        self.deletes = bool(self._rules)
+        self.needs_metrics = keep_best is not None
+
+    def expired(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Those that nothing protects. Both lists are oldest first."""
+        sound = [one for one in candidates if not one.corrupt]
+        if not self.deletes or not sound:
+            return []
+        latest = sound[-1]
+        kept = {one.name for rule in self._rules for one in rule.protected(sound)} | {latest.name}
+        # Higher steps are left by a rollback or a fallback, and stay until the run passes them.
+        return [one for one in candidates if one.name not in kept and one.step <= latest.step]
+
+
+def ranked(candidates: Iterable[Candidate], monitor: str, mode: str) -> list[Candidate]:
+    """Sound candidates with a number for ``monitor``, best first. The earlier wins a tie."""
+    scored: list[tuple[Real, Candidate]] = []
+    for one in candidates:
+        value = one.metrics.get(monitor)
+        is_nan = isinstance(value, Real) and value != value
+        if isinstance(value, Real) and not (one.corrupt or is_nan or isinstance(value, bool)):
+            scored.append((value, one))
+    scored.sort(key=lambda pair: pair[0], reverse=mode == "max")  # stable in both directions
+    return [one for _, one in scored]
+
+
+def _one_per_step(sound: Sequence[Candidate]) -> list[Candidate]:
+    """The latest checkpoint of each step, lowest step first."""
+    latest = {one.step: one for one in sound}
+    return [latest[step] for step in sorted(latest)]
+
+
+def _positive(name: str, value: object, unit: str) -> int:
+    remedy = f"Give a number of {unit}, 1 or more, or None for no such rule."
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name}={value!r} is not a whole number. {remedy}")
+    if int(value) < 1:
+        raise ValueError(f"{name}={value!r} is not above zero. {remedy}")
+    return int(value)
+
+
+def _check_monitor(monitor: object, mode: object) -> None:
+    if monitor is None:
+        if mode is not None:
+            raise ValueError(f'mode={mode!r} has no metric. Name one, as in monitor="val_loss".')
+    elif not isinstance(monitor, str) or not monitor:
+        raise TypeError(
+            f"monitor={monitor!r} is not the name of a metric. Give one of the keys that you "
+            'give to save(metrics=...), as in monitor="val_loss".'
+        )
+    elif mode not in ("min", "max"):
+        raise ValueError(
+            f'monitor={monitor!r} needs mode="min" (lower is better) or mode="max" (higher is '
+            f"better), not mode={mode!r}."
+        )

@@ -1,0 +1,66 @@
+"""When a save is due."""
+
+import math
+import re
+import time
+from datetime import timedelta
+from numbers import Integral
+
+_SECONDS = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+_STEPS = re.compile(r"(\d+(?:_\d+)*)\s*(?:steps?)?")
+_TERM = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*")
+_DURATION = re.compile(f"(?:{_TERM.pattern})+")
+_REMEDY = 'Give a number of steps (500), a time ("10min", "1h30m", a timedelta) or None.'
+
+
+class Schedule:
+    """The manager's ``save_every``, as two plain attributes that are cheap to read at each step.
+
+    A save is due when ``steps`` is not 0 and divides the step count, or when ``time.monotonic()``
+    has reached ``deadline``.
+    """
+
+    def __init__(self, save_every: int | str | timedelta | None) -> None:
+        self.steps, self._seconds = _parse(save_every)
+        self.deadline = math.inf
+        self.restart()
+
+    def restart(self) -> None:
+        """Set the deadline one interval from now."""
+        self.deadline = time.monotonic() + self._seconds
+
+
+def _parse(save_every: object) -> tuple[int, float]:
+    """The interval in steps (0 for none) and in seconds (infinite for none)."""
+    if save_every is None:
+        return 0, math.inf
+    amount = _read(save_every) if isinstance(save_every, str) else save_every
+    if isinstance(amount, timedelta):
+        if amount > timedelta(0):
+            return 0, amount.total_seconds()
+    elif isinstance(amount, Integral) and not isinstance(amount, bool):
+        if int(amount) > 0:
+            return int(amount), math.inf
+    else:
+        raise TypeError(
+            f"save_every={save_every!r} is neither a whole number nor a time. {_REMEDY}"
+        )
+    raise ValueError(f"save_every={save_every!r} is not above zero. {_REMEDY}")
+
+
+def _read(text: str) -> int | timedelta:
+    plain = text.strip().lower()
+    if match := _STEPS.fullmatch(plain):
+        return int(match[1])
+    terms = _TERM.findall(plain) if _DURATION.fullmatch(plain) else []
+    if not terms or any(unit not in _SECONDS for _, unit in terms):
+        raise ValueError(
+            f"save_every={text!r} is neither a number of steps nor a time in s, min, h or d. "
+            f"{_REMEDY}"
+        )
+    return timedelta(seconds=sum(float(number) * _SECONDS[unit] for number, unit in terms))
