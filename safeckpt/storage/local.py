@@ -19,7 +19,7 @@ except ImportError:  # Windows
 
 #: How a mount says that it lacks an operation, as opposed to having failed at it.
 _UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
-_NO_RENAME = _UNSUPPORTED | {errno.EPERM, errno.EXDEV}
+NO_RENAME = _UNSUPPORTED | {errno.EPERM, errno.EXDEV}
 _WRITEBACK_BYTES = 8 << 20
 _MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS
 
@@ -95,7 +95,7 @@ class LocalStore(Store):
             try:
                 os.replace(staged, path)
             except OSError as error:
-                if error.errno not in _NO_RENAME or os.path.exists(path):
+                if error.errno not in NO_RENAME or os.path.exists(path):
                     raise
                 self._write_in_place(path, size, content)
         finally:

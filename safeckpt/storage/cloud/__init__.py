@@ -1,0 +1,1 @@
+"""Stores behind fsspec URLs. No module here imports a cloud client."""

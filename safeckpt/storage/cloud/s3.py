@@ -1,0 +1,153 @@
+"""S3 and the servers that speak its protocol, through s3fs."""
+
+import secrets
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from safeckpt.storage.cloud.failures import TransientError, answer
+from safeckpt.storage.cloud.objects import ObjectStore
+from safeckpt.storage.cloud.streams import Body, Filler
+
+#: The user's own ``config_kwargs`` come first.
+_CONFIG = {
+    "retries": {"total_max_attempts": 1},  # ours are bounded in time
+    "max_pool_connections": 32,
+    # Every byte carries a checksum of ours, and these would hash it twice more.
+    "request_checksum_calculation": "when_required",
+    "response_checksum_validation": "when_required",
+}
+_TOKEN = "safeckpt-upload"
+
+
+class _Upload(NamedTuple):
+    id: str
+    #: Goes into the object's metadata, where it shows which upload made the object.
+    token: str
+
+
+class S3Store(ObjectStore):
+    protocols = ("s3", "s3a")
+    package, extra = "s3fs", "s3"
+
+    def _options_in_url(self) -> dict[str, Any]:
+        key, colon, secret = self._address.userinfo.removesuffix("@").partition(":")
+        if colon and not self._address.query:
+            return {"key": unquote(key), "secret": unquote(secret)}
+        return super()._options_in_url()
+
+    def _connect(self, kind: Any, options: dict[str, Any]) -> Any:
+        fs = kind(**options)
+        fs.retries = 1
+        fs.config_kwargs = {**_CONFIG, **fs.config_kwargs}
+        fs.config_kwargs["s3"] = {
+            "payload_signing_enabled": False,
+            **fs.config_kwargs.get("s3", {}),
+        }
+        fs.connect()
+        return fs
+
+    def _locate(self, path: str) -> tuple[str, str]:
+        bucket = self._fs.split_path(path)[0]  # an access point's name holds a slash
+        return bucket, path[len(bucket) + 2 :]
+
+    def _call(self, method: str, path: str, size: int = 0, **arguments: Any) -> Any:
+        bucket, key = self._locate(path)
+        return self._wait(lambda fs: fs._call_s3(method, Bucket=bucket, Key=key, **arguments), size)
+
+    def _size(self, path: str) -> int:
+        if not self._locate(path)[1]:
+            raise FileNotFoundError(path)
+        try:
+            return int(self._call("head_object", path)["ContentLength"])
+        except OSError as error:
+            if answer(error)[0] not in (400, 403, 404):
+                raise
+        # The reply to a HEAD has no body that could say why: no file, no bucket, or no right.
+        self._get(path, 0, Filler([memoryview(bytearray(1))]))
+        return int(self._call("head_object", path)["ContentLength"])
+
+    def _get(self, path: str, offset: int, filler: Filler) -> None:
+        bucket, key = self._locate(path)
+
+        async def get(fs: Any) -> None:
+            wanted = f"bytes={offset}-{offset + filler.size - 1}"
+            reply = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=wanted)
+            async with reply["Body"]:
+                while chunk := await reply["Body"].read(1 << 20):
+                    filler.feed(chunk)
+
+        self._wait(get, filler.size)
+
+    def _list(self, bucket: str, prefix: str, token: str | None) -> tuple[list[str], str | None]:
+        arguments = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
+        if token:
+            arguments["ContinuationToken"] = token
+        page = self._wait(lambda fs: fs._call_s3("list_objects_v2", **arguments))
+        if "IsTruncated" not in page:  # an empty reply parses as an empty listing
+            raise TransientError("the reply is not a listing")
+        keys = [item["Key"] for item in page.get("Contents", ())]
+        keys += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
+        return keys, page["NextContinuationToken"] if page["IsTruncated"] else None
+
+    def _delete(self, path: str) -> None:
+        self._call("delete_object", path)
+
+    def _put(self, path: str, body: Body) -> None:
+        body.seek(0)
+        self._call("put_object", path, len(body), Body=body if len(body) else b"")
+
+    def _copy(self, source: str, path: str, size: int) -> None:
+        bucket, key = self._locate(source)
+        _confirm(self._call("copy_object", path, size, CopySource={"Bucket": bucket, "Key": key}))
+
+    def _begin(self, path: str) -> _Upload:
+        token = secrets.token_hex(8)
+        metadata = {**self._fs.s3_additional_kwargs.get("Metadata", {}), _TOKEN: token}
+        reply = self._call("create_multipart_upload", path, Metadata=metadata)
+        if "UploadId" not in reply:
+            raise TransientError("the reply names no upload")
+        return _Upload(reply["UploadId"], token)
+
+    def _put_part(self, path: str, upload: _Upload, number: int, body: Body) -> str:
+        body.seek(0)
+        arguments = {"UploadId": upload.id, "PartNumber": number, "Body": body}
+        return str(self._call("upload_part", path, len(body), **arguments)["ETag"])
+
+    def _complete(self, path: str, upload: _Upload, tags: list[str]) -> None:
+        parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
+        arguments = {"UploadId": upload.id, "MultipartUpload": {"Parts": parts}}
+        try:
+            _confirm(self._call("complete_multipart_upload", path, len(tags) << 20, **arguments))
+        except OSError as error:
+            # An upload is unknown once it is complete, as it may be if a reply was lost.
+            if answer(error)[1] != "NoSuchUpload" or not self._was_made_by(path, upload):
+                raise
+
+    def _was_made_by(self, path: str, upload: _Upload) -> bool:
+        try:
+            metadata = self._call("head_object", path)["Metadata"]
+        except FileNotFoundError:
+            return False
+        return upload.token in metadata.values()
+
+    def _abort(self, path: str, upload: _Upload) -> None:
+        try:
+            self._call("abort_multipart_upload", path, UploadId=upload.id)
+        except OSError as error:
+            if answer(error)[1] != "NoSuchUpload":
+                raise
+
+    def _abort_all(self, path: str) -> None:
+        bucket, key = self._locate(path)
+        page = self._wait(
+            lambda fs: fs._call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key)
+        )
+        for item in page.get("Uploads", ()):
+            if item["Key"] == key:
+                self._abort(path, _Upload(item["UploadId"], ""))
+
+
+def _confirm(reply: dict[str, Any]) -> None:
+    """S3 says 200 to a long request before it knows the outcome, which comes in the body."""
+    if "ETag" not in reply.get("CopyObjectResult", reply):
+        raise TransientError("the reply ended before its outcome")
