@@ -63,4 +63,7 @@ def _read(text: str) -> int | timedelta:
             f"save_every={text!r} is neither a number of steps nor a time in s, min, h or d. "
             f"{_REMEDY}"
         )
-    return timedelta(seconds=sum(float(number) * _SECONDS[unit] for number, unit in terms))
+    try:
+        return timedelta(seconds=sum(float(number) * _SECONDS[unit] for number, unit in terms))
+    except OverflowError:
+        raise ValueError(f"save_every={text!r} is too long a time. {_REMEDY}") from None
