@@ -93,6 +93,7 @@ def shield_worker() -> None:
     _shielded, _thread.starting = True, False
     signal.pthread_sigmask(signal.SIG_BLOCK, _link.blocked)
     _keep_children_killable(_link.blocked)
+    signal.signal(signal.SIGURG, lambda number, frame: None)  # for _pass_on
     inherited = signal.getsignal(signal.SIGTERM)
     for job, arguments in (_receive, (_link, inherited)), (_follow, (_link.parent,)):
         threading.Thread(target=job, args=arguments, name="safeckpt-shield", daemon=True).start()
@@ -170,9 +171,16 @@ def _receive(link: _Link, inherited: object) -> None:
                 os._exit(0)  # as torch's handler does
         elif link.watched[number]:
             continue
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-        signal.pthread_kill(threading.get_ident(), number)
-        signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+        _pass_on(number)
+
+
+def _pass_on(number: int) -> None:
+    """Let a signal do what it would have done, had it not been blocked."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    # Python handlers run on the main thread, which is waiting for work. A harmless signal wakes it.
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
 
 def _follow(parent: int) -> None:
