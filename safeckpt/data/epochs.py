@@ -1,0 +1,186 @@
+"""The loop of ``loader.epochs()``, and how it gets back into the middle of an epoch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from safeckpt.data.passes import Passes, Ticket
+from safeckpt.data.places import Body, Pass, Place
+from safeckpt.errors import warn
+
+
+class Epochs:
+    """Numbers the passes of a loader, inside ``epochs()`` and outside it."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
+        self._anchor = Place()  # where epochs() goes on, whatever other passes come first
+        self._used = False  # whether this run has been in epochs()
+        self._turn = 0  # of the next iter() in this epoch; behind `body.turns` in a replay
+        self._inner: Pass | None = None  # the restored pass that ends the replay
+        self._undo: Callable[[], None] | None = None
+
+    def capture(self, *, stopping: bool) -> dict[str, Any]:
+        passes = self.passes
+        place = passes.where(stopping=stopping)
+        # Passes outside epochs() count only in a run that has no other loop.
+        aside = self._used or (passes.only_peeked and not passes.open())
+        apart = aside and passes.body is None and place is not self._anchor
+        return {
+            "place": place.to_tree(),
+            "anchor": self._anchor.to_tree() if apart else None,
+            "in_epochs": self._used,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        passes, place = self.passes, Place.from_tree(state["place"])
+        self._anchor = Place.from_tree(state["anchor"]) if state["anchor"] else place
+        self._used = state["in_epochs"]
+        passes.only_peeked = bool(state["anchor"]) or place == Place()
+        passes.group.restored[passes] = place
+        passes.group.above = False
+        passes.jump(place)
+        if self._undo is not None:  # what it would bring back has just been replaced
+            self._undo, passes.group.replaying = None, False
+        if passes.body is not None:  # a rollback from inside the loop
+            passes.body = replace(place.body or Body(place.epoch, None))
+            self._turn, self._inner, self._used = passes.body.turns, None, True
+            passes.group.restored.clear()
+
+    def begin(self, ticket: Ticket) -> None:
+        """Give an iterator its pass."""
+        passes, body = self.passes, self.passes.body
+        if body is None:
+            passes.begin(ticket)
+            return
+        passes.group.above = False
+        # In a replay, each iter() gets the turn that it had before: a peek stays a peek.
+        counted = self._inner is not None and ticket.key is None
+        fitting = (
+            one
+            for one in passes.pending
+            if not counted or one.turn == self._turn or one.epoch != body.epoch
+        )
+        one = next(fitting, None) or Pass(body.epoch, self._turn)
+        passes.give(ticket, one)
+        passes.next_epoch = body.epoch + 1
+        if one is self._inner:
+            self._end_replay()
+            self._turn = max(body.turns, one.turn + 1)
+        else:
+            self._turn = max(self._turn, one.turn + 1)
+        body.turns = max(body.turns, self._turn)
+
+    def run(self, count: int) -> Iterator[int]:
+        passes = self.passes
+        if passes.body is not None:
+            self._stop()
+        self._return_siblings()
+        self._used, me = True, object()
+        self._runner = me
+        while True:
+            passes.jump(self._anchor)
+            if self._anchor.epoch >= count:
+                return
+            self._enter(self._anchor)
+            try:
+                yield self._anchor.epoch
+            except BaseException:  # GeneratorExit: a break, a return or an error
+                if self._runner is me:
+                    self._stop()
+                raise
+            if self._runner is not me:
+                return
+            self._leave()
+
+    def _siblings(self) -> list[Passes]:
+        members = self.passes.group.members
+        return [other for other in members if other is not self.passes and other.body is None]
+
+    def _return_siblings(self) -> None:
+        """Undo what the script did to other loaders on its way here: it had done so before."""
+        group = self.passes.group
+        for other in self._siblings():
+            place = group.restored.get(other) if self._used else None
+            if place is not None and other.resting is not place:
+                other.jump(place, adopt=True)
+        group.restored.clear()
+
+    def _enter(self, place: Place) -> None:
+        passes, group = self.passes, self.passes.group
+        passes.body = replace(place.body or Body(place.epoch, None))
+        passes.next_epoch = place.epoch + bool(place.passes)
+        passes.resting = None
+        self._turn, self._inner = 0, passes.pending[-1] if passes.pending else None
+        group.above = self._inner is None
+        if self._inner is not None and place.body is None:  # saved from another kind of loop
+            del passes.pending[:-1]
+        elif place.body is None or not place.passes:
+            self._mark(passes.body)
+        elif place.body.mark is not None and not group.replaying:
+            self._replay(place.body.mark)
+
+    def _mark(self, body: Body) -> None:
+        body.mark = self.passes.group.host.mark()
+        for other in self._siblings():
+            other.settle()
+            other.marked = other.next_epoch
+            if other.resting is not None:
+                other.resting = replace(other.resting, marked=other.marked)
+
+    def _replay(self, mark: Any) -> None:
+        group = self.passes.group
+        places = {other: other.where() for other in self._siblings()}
+        undo = group.host.replay(mark)
+        for other in places:
+            other.next_epoch, other.rewound = other.marked, True
+
+        def undo_all() -> None:
+            group.replaying = False
+            for other, place in places.items():
+                if other.body is None and other.resting is not place:
+                    other.jump(place, adopt=True)
+                elif other.body is None:
+                    other.next_epoch = place.next_epoch
+                other.rewound = False
+            undo()
+
+        self._undo, group.replaying = undo_all, True
+
+    def _end_replay(self) -> None:
+        undo, self._undo, self._inner = self._undo, None, None
+        if undo is not None:
+            undo()
+
+    def _leave(self) -> None:
+        """The epoch's body has run to its end."""
+        passes, body = self.passes, self.passes.body
+        assert body is not None
+        if self._inner is not None and self._turn:
+            warn(
+                f"Epoch {body.epoch} was saved in its pass number {self._inner.turn + 1} over the "
+                f"loader, but made only {self._turn} on resume, so it did not resume exactly. "
+                "Above the inner loop, iterate the loader equally often in every run."
+            )
+        self._end_replay()
+        for member in passes.group.members:
+            member.settle()
+        # Resting means that a rollback came last, and the loop goes on from there.
+        self._anchor = passes.resting or Place(body.epoch + 1, cut=passes.cut)
+        self._close()
+
+    def _stop(self) -> None:
+        """Training has stopped in the epoch's body."""
+        self._end_replay()
+        for other in self._siblings():
+            other.resting = other.where(stopping=True)
+            self.passes.group.restored[other] = other.resting
+        self._anchor = self.passes.resting = self.passes.where(stopping=True)
+        self.passes.pending = []
+        self._close()
+
+    def _close(self) -> None:
+        passes = self.passes
+        passes.body, passes.group.exhausted, passes.group.above = None, None, False
+        for ticket in passes.tickets:
+            ticket.idle = True

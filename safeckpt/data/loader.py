@@ -1,0 +1,323 @@
+"""A ``torch.utils.data.DataLoader`` that resumes exactly."""
+
+import copy
+import operator
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.utils import data
+
+from safeckpt import rng
+from safeckpt.data import mapped, sampling, streamed
+from safeckpt.data.epochs import Epochs
+from safeckpt.data.fingerprint import digest_of, fingerprint
+from safeckpt.data.host import Host, RandomStateHost
+from safeckpt.data.passes import Group, Passes, Ticket, group_of
+from safeckpt.data.persistent import Pool
+from safeckpt.data.places import Pass, Place
+from safeckpt.data.plan import Plan
+from safeckpt.errors import DataChangedWarning, FormatVersionError, MismatchError, warn
+
+_T_co = TypeVar("_T_co", covariant=True)
+_VERSION = 1
+_CARRIED_OVER = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory_device",
+    "in_order",
+)
+
+
+class DataLoader(data.DataLoader[_T_co]):
+    """Torch's loader, with a position that can be saved and batches that depend on it alone.
+
+    It takes torch's arguments, and two more.
+
+    Args:
+        seed: Decides the order and every random draw made while loading. By default it is drawn
+            once, from ``generator`` or from torch's global generator. A checkpoint keeps it.
+        fingerprint: Whether to read a few samples before the first epoch, so that a resumed run
+            can warn when its data is not the same.
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[_T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        fingerprint: bool = True,
+    ) -> None:
+        if not in_order:
+            raise ValueError(
+                "in_order=False hands out batches as workers happen to finish them, which no "
+                "resume can repeat. Leave in_order at True."
+            )
+        if isinstance(dataset, data.IterDataPipe):
+            raise TypeError(
+                "An IterDataPipe is shuffled and sharded by torch's loader, which no resume can "
+                "repeat. Write it as an IterableDataset."
+            )
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+        if seed is None:
+            device = generator.device if generator is not None else "cpu"
+            seed = int(torch.randint(2**63 - 1, (), generator=generator, device=device))
+        self._seed = _integer("seed", seed)
+        self._iterable = isinstance(dataset, data.IterableDataset)
+        common = (
+            streamed.common_generators(dataset)
+            if self._iterable
+            else sampling.common_generators(self)
+        )
+        self._origin = digest_of([rng.get_state(found.value) for found in common])
+        self._built_length = None if self._iterable else mapped.length_of(dataset)
+        self._wants_fingerprint = fingerprint
+        self._fingerprint: str | None = None
+        self._ranks: tuple[int, int] | None = None
+        self._passes = Passes(Group(RandomStateHost()))
+        self._epochs = Epochs(self._passes)
+        self._pool = Pool()
+        self._iterated = False
+
+    @classmethod
+    def from_loader(
+        cls, loader: data.DataLoader[_T_co], *, seed: int | None = None, fingerprint: bool = True
+    ) -> "DataLoader[_T_co]":
+        """A loader with the dataset, sampler and settings of one that other code built."""
+        if getattr(type(loader), "__iter__", None) not in (data.DataLoader.__iter__, cls.__iter__):
+            raise TypeError(
+                f"from_loader takes a torch DataLoader, and {type(loader).__name__} iterates in "
+                "a way of its own, which would be lost. Give its dataset to safeckpt.DataLoader."
+            )
+        options = {name: getattr(loader, name) for name in _CARRIED_OVER}
+        if loader.batch_size is None and loader.batch_sampler is not None:
+            options["batch_sampler"] = loader.batch_sampler
+        else:
+            options.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
+            if not isinstance(loader.dataset, data.IterableDataset):
+                options["sampler"] = loader.sampler
+        if seed is None and isinstance(loader, DataLoader):
+            seed = loader._seed
+        return cls(loader.dataset, seed=seed, fingerprint=fingerprint, **options)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch from which the next batch comes."""
+        return self._passes.where().epoch
+
+    @property
+    def position(self) -> int:
+        """How many batches of that epoch have been handed out."""
+        return self._passes.where().position
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """The epochs that are left of ``n``, from the restored one on.
+
+        On a resume in mid-epoch, the code above the inner loop runs again as it did the first
+        time, and its effects on small registered state are undone when the inner loop starts.
+        """
+        n = _integer("The number of epochs", n)
+        self._take_fingerprint()
+        return self._epochs.run(n)
+
+    def __iter__(self) -> "_Iterator":  # type: ignore[override]
+        self._take_fingerprint()
+        self._iterated = True
+        return _Iterator(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands, as plain data."""
+        return self._capture()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go to a saved position. The next pass continues the saved one."""
+        self._check(state_dict)
+        state = copy.deepcopy(dict(state_dict))
+        self._take_fingerprint()
+        # An iterable gives each rank other samples in a world of another size.
+        comparable = not self._iterable or state["world_size"] == self._world()[1]
+        then, now = state["fingerprint"], self._fingerprint
+        if comparable and None not in (then, now) and then != now:
+            warn(
+                f"{type(self.dataset).__name__} gives other samples than in the run that was "
+                "saved. Look for an order that comes from a set or a directory listing, an "
+                "unseeded split, or changed files. If the change is meant, pass fingerprint=False.",
+                DataChangedWarning,
+            )
+        self._seed, self._origin = state["seed"], state["origin"]
+        self._convert_snapshots(state, pickle.dumps)
+        self._epochs.load(state)
+
+    def _attach(self, host: Host, rank: int, world_size: int) -> None:
+        """Called by the manager that holds this loader."""
+        self._ranks = rank, world_size
+        self._passes.join(group_of(host))
+        # Now, since a loop may change the dataset before its first pass, and otherwise on resume.
+        self._take_fingerprint()
+
+    def _capture(self, *, stopping: bool = False) -> dict[str, Any]:
+        """With ``stopping``, training is over, so a pass that the loop left is not."""
+        rank, world_size = self._world()
+        state = copy.deepcopy(self._epochs.capture(stopping=stopping))
+        self._convert_snapshots(state, pickle.loads)
+        place = self._passes.where(stopping=stopping)
+        return {
+            "version": _VERSION,
+            "epoch": place.epoch,
+            "position": place.position,
+            "seed": self._seed,
+            "origin": self._origin,
+            "rank": rank,
+            "world_size": world_size,
+            "iterable": self._iterable,
+            "built_length": self._built_length,
+            "fingerprint": self._fingerprint,
+            **state,
+        }
+
+    def _check(self, state: Mapping[str, Any]) -> None:
+        """Raise if the state is known not to fit, and change nothing."""
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > _VERSION and "seed" in state:
+            raise FormatVersionError(
+                f"The loader's state has version {version}, and this release reads up to "
+                f"{_VERSION}. Upgrade safeckpt."
+            )
+        if version != _VERSION or not self._capture().keys() <= state.keys():
+            raise MismatchError(
+                "The saved state is not that of a safeckpt.DataLoader. Restore with this "
+                "loader's name in skip=[...] to start its epochs over."
+            )
+        for tree in filter(None, (state["place"], state["anchor"])):
+            for one in Place.from_tree(tree).passes:
+                self._check_pass(one, state)
+
+    def _check_pass(self, one: Pass, state: Mapping[str, Any]) -> None:
+        if one.cursor and state["iterable"] != self._iterable:
+            kinds = "a map-style", "an iterable"
+            raise MismatchError(
+                f"The loader was saved in mid-epoch over {kinds[state['iterable']]} dataset, and "
+                f"has {kinds[self._iterable]} one now. Use the same data, or restore with this "
+                "loader's name in skip=[...] to start its epochs over."
+            )
+        if self._iterable:
+            streamed.check_layout(one, self.num_workers, self._world()[1])
+        elif self._built_length != state["built_length"]:
+            # Otherwise the loop may yet resize the dataset, as it did before: the pass checks.
+            mapped.check_length(one, mapped.length_of(self.dataset))
+
+    def _convert_snapshots(self, state: dict[str, Any], convert: Callable[[Any], Any]) -> None:
+        if self._iterable:
+            streamed.convert_snapshots(state["place"], convert)
+            streamed.convert_snapshots(state["anchor"], convert)
+
+    def _take_fingerprint(self) -> None:
+        if self._wants_fingerprint:
+            self._wants_fingerprint = False
+            self._fingerprint = fingerprint(self)
+
+    def _world(self) -> tuple[int, int]:
+        if self._ranks is None and dist.is_available() and dist.is_initialized():
+            return dist.get_rank(), dist.get_world_size()
+        return self._ranks or (0, 1)
+
+    def _open(self, one: Pass) -> mapped.MapPass | streamed.StreamPass:
+        plan = Plan.of(self._seed, self._origin, one.key, *self._world())
+        if self._iterable:
+            return streamed.StreamPass(self, one, plan)
+        return mapped.MapPass(self, one, plan, self._pool)
+
+
+class _Iterator:
+    """Follows its loader: after a restore it goes on from the restored position."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader, self._ticket = loader, Ticket()
+        self._pass: Pass | None = None
+        self._batches: mapped.MapPass | streamed.StreamPass | None = None
+        self._ended = False
+        loader._epochs.begin(self._ticket)
+        one = self._ticket.held
+        if one is not None and not one.position:  # a resumed pass may yet be exchanged
+            self._open(one)
+
+    def __iter__(self) -> "_Iterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        passes, ticket = self._loader._passes, self._ticket
+        if ticket.held is None:
+            self._loader._epochs.begin(ticket)
+        one = ticket.held
+        assert one is not None
+        batches = self._batches if one is self._pass else None
+        try:
+            batch = (batches or self._open(one)).__next__()
+        except StopIteration:
+            self._batches, self._ended = None, True
+            passes.exhausted(ticket)
+            raise StopIteration from None  # a new one, whose traceback holds no workers
+        passes.advanced(ticket, one)
+        return batch
+
+    def __del__(self) -> None:
+        self._loader._passes.released(self._ticket)
+
+    def _open(self, one: Pass) -> mapped.MapPass | streamed.StreamPass:
+        self._batches = None  # the old workers go first
+        self._batches, self._pass = self._loader._open(one), one
+        return self._batches
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}.") from None

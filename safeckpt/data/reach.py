@@ -1,0 +1,124 @@
+"""Finding the random generators that a dataset, a sampler or a function holds."""
+
+import functools
+import logging
+import random
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from safeckpt import rng
+
+# A longer container is searched only if one of a few evenly spaced items leads to a generator:
+# walking a list of a million file names would take longer than starting the workers.
+_LONG = 1000
+_PROBES = 32
+_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+_OPAQUE = (torch.Tensor, np.ndarray, np.generic, type, types.ModuleType, logging.Logger, DataLoader)
+
+
+class Found(NamedTuple):
+    path: str  # the same in every process, so that it can go into a seed
+    value: Any
+    holder: Any
+
+
+def reachable(root: object, path: str = "") -> Iterator[Found]:
+    """Everything that ``root`` refers to, nearest first, short of modules' globals."""
+    return _walk(deque([Found(path, root, None)]), set())
+
+
+def generators(root: object, path: str = "") -> list[Found]:
+    """The generators among ``reachable``, without the global ones."""
+    return [found for found in reachable(root, path) if _is_seedable(found)]
+
+
+def _is_seedable(found: Found) -> bool:
+    value = found.value
+    return (
+        isinstance(value, rng.GENERATOR_TYPES)
+        and not isinstance(value, random.SystemRandom)
+        and value is not torch.default_generator
+        and value is not random.random.__self__  # type: ignore[attr-defined]
+        and value is not np.random.random.__self__  # type: ignore[attr-defined]
+        # Hugging Face's shuffles have to agree between workers, and follow set_epoch already.
+        and not type(found.holder).__module__.startswith("datasets.")
+    )
+
+
+def _walk(queue: deque[Found], seen: set[int]) -> Iterator[Found]:
+    while queue:
+        found = queue.popleft()
+        if id(found.value) in seen:
+            continue
+        seen.add(id(found.value))
+        yield found
+        if not issubclass(type(found.value), _OPAQUE + rng.GENERATOR_TYPES):
+            queue.extend(
+                Found(f"{found.path}.{name}", child, found.value)
+                for name, child in _children(found.value, seen)
+                if type(child) not in _ATOMS
+            )
+
+
+def _children(value: Any, seen: set[int]) -> Iterator[tuple[object, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        if len(value) <= _LONG or _promising(list(dict.values(value)), seen):
+            for index, (key, item) in enumerate(list(dict.items(value))):
+                yield key if isinstance(key, str | int) else index, item
+    elif issubclass(kind, list | tuple | deque | set | frozenset):
+        # The base type's iterator: a subclass may load a sample for each item.
+        base = next(b for b in (list, tuple, deque, set, frozenset) if issubclass(kind, b))
+        items = value if kind in (list, tuple) else list(base.__iter__(value))  # type: ignore[attr-defined]
+        if len(items) <= _LONG or _promising(items, seen):
+            yield from enumerate(items)
+    elif kind is types.FunctionType:
+        yield "defaults", value.__defaults__
+        yield "keywords", value.__kwdefaults__
+        yield "closure", value.__closure__
+    elif kind is types.CellType:
+        yield from _attributes(value, ["cell_contents"])
+    elif kind in (types.MethodType, types.BuiltinMethodType) or kind.__name__ == "method":
+        yield from _attributes(value, ["__self__", "__func__"])
+    elif issubclass(kind, functools.partial):
+        yield from _attributes(value, ["func", "args", "keywords"])
+    for _, attributes in _attributes(value, ["__dict__"]):
+        yield from list(attributes.items())
+    slots, shared = _declared(kind)
+    yield from _attributes(value, slots)
+    yield from shared
+
+
+def _declared(kind: type) -> tuple[list[str], list[tuple[str, Any]]]:
+    """The names of a class's slots, and the generators that are attributes of the class."""
+    members = [
+        item
+        for base in kind.__mro__
+        if base.__module__ != "builtins"
+        for item in vars(base).items()
+    ]
+    return (
+        [name for name, member in members if type(member) is types.MemberDescriptorType],
+        [item for item in members if issubclass(type(item[1]), rng.GENERATOR_TYPES)],
+    )
+
+
+def _attributes(value: object, names: list[str]) -> Iterator[tuple[str, Any]]:
+    """Reads past ``__getattr__``, which may open a file or ask another process."""
+    for name in names:
+        try:
+            yield name, object.__getattribute__(value, name)
+        except (AttributeError, ValueError):  # an empty slot or cell
+            continue
+
+
+def _promising(items: Any, seen: set[int]) -> bool:
+    probes = [*items[:: len(items) // _PROBES], items[-1]]
+    queue = deque(Found("", item, None) for item in probes if type(item) not in _ATOMS)
+    return any(map(_is_seedable, _walk(queue, set(seen))))

@@ -1,0 +1,116 @@
+"""Random streams of the loader's own, which stand in for the training loop's while data loads."""
+
+import ctypes
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from safeckpt import rng
+from safeckpt.data.reach import Found
+
+_MT19937_STATE = ctypes.c_char * 2500  # 624 words and an index
+
+
+class Streams:
+    """Inside ``with``, the global generators and the given ones are on private streams.
+
+    On the way out they are as they were. With ``lasting``, the private streams go on in the next
+    ``with`` from where they stopped; without it they have to be seeded each time. In a worker no
+    training loop needs guarding, so ``guard=False`` makes ``with`` do nothing.
+    """
+
+    def __init__(self, held: Sequence[Found], *, lasting: bool, guard: bool = True) -> None:
+        self._held = {found.path: found.value for found in held}
+        if torch.cuda.is_initialized():
+            self._held["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        self._lasting = lasting
+        self._guard = guard
+        self._bits = np.random.MT19937(0)
+        self._outer: Any = None
+        self._own: Any = None
+        if not guard:
+            np.random.set_bit_generator(self._bits)
+
+    def __enter__(self) -> None:
+        if self._guard:
+            self._outer = self._take()
+            if self._own is None:
+                np.random.set_bit_generator(self._bits)
+            else:
+                self._put(self._own)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._guard:
+            if self._lasting:
+                self._own = self._take()
+            self._put(self._outer)
+
+    def seed(self, seed: int) -> None:
+        """Start every stream anew. Call it, and the methods below, inside ``with``."""
+        random.seed(seed)
+        # Both are Mersenne twisters that read 32 bits: the same half would give the same stream.
+        np.random.seed(seed >> 32)
+        torch.default_generator.manual_seed(seed)
+        for path, generator in self._held.items():
+            rng.reseed(generator, rng.derive_seed(seed, path))
+
+    def state(self) -> dict[str, Any]:
+        """Where the streams stand, in types that a checkpoint can hold and that pickle quickly."""
+        version, words, gaussian = random.getstate()
+        held = {path: rng.get_state(generator) for path, generator in self._held.items()}
+        return {
+            "python": (version, np.array(words, dtype=np.uint32), gaussian),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state().numpy(),
+            "held": held,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        version, words, gaussian = state["python"]
+        random.setstate((version, tuple(words.tolist()), gaussian))
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(torch.tensor(state["torch"]))
+        for path, generator in self._held.items():
+            if path in state["held"]:
+                rng.set_state(generator, state["held"][path])
+
+    def _take(self) -> tuple[Any, ...]:
+        bits = np.random.get_bit_generator()
+        return (
+            random.getstate(),
+            bits,
+            _take_gaussian(bits),
+            torch.default_generator.get_state(),
+            [rng.get_state(generator) for generator in self._held.values()],
+        )
+
+    def _put(self, taken: tuple[Any, ...]) -> None:
+        python, bits, gaussian, tensor, held = taken
+        random.setstate(python)
+        np.random.set_bit_generator(bits)
+        if gaussian is not None:
+            np.random.set_state({**bits.state, "has_gauss": 1, "gauss": gaussian})
+        torch.default_generator.set_state(tensor)
+        for generator, state in zip(self._held.values(), held, strict=True):
+            rng.set_state(generator, state)
+
+
+def _take_gaussian(bits: Any) -> float | None:
+    """The spare normal draw that numpy keeps, and loses when its bit generator is swapped.
+
+    Asking for the state takes longer than all the rest of a swap. A draw that moves no bits was
+    the spare one.
+    """
+    if type(bits) is not np.random.MT19937:
+        state = np.random.get_state(legacy=False)
+        return state["gauss"] if state["has_gauss"] else None
+    memory = _MT19937_STATE.from_address(bits.ctypes.state_address)
+    before = memory.raw
+    value = np.random.standard_normal()
+    if memory.raw == before:
+        return value
+    memory.raw = before
+    return None
