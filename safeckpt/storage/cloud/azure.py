@@ -15,11 +15,13 @@ from safeckpt.storage.cloud.streams import Body, Filler
 T = TypeVar("T")
 
 _ONCE = {"retry_total": 0}  # the client's own retries take minutes
+_SMALL = 1 << 20
 
 
 class AzureStore(ObjectStore):
     protocols = ("az", "abfs", "abfss")
     package, extra = "adlfs", "azure"
+    read_size = 8 << 20  # the client holds a few copies of each reply
 
     def remove_directory(self, path: str) -> None:
         super().remove_directory(path)
@@ -60,6 +62,8 @@ class AzureStore(ObjectStore):
     def _size(self, path: str) -> int:
         if not self._locate(path)[1] or _is_directory(properties := self._properties(path)):
             raise FileNotFoundError(path)
+        if not properties.etag:
+            raise TransientError("the reply describes no blob")
         return int(properties.size)
 
     def _get(self, path: str, offset: int, filler: Filler) -> None:
@@ -85,6 +89,9 @@ class AzureStore(ObjectStore):
         self._call(path, lambda blob: blob.delete_blob(**_ONCE))
 
     def _put(self, path: str, body: Body) -> None:
+        if len(body) > _SMALL:  # upload_blob needs a copy, and a block does not
+            self._complete(path, "", [self._put_part(path, self._begin(path), 1, body)])
+            return
         body.seek(0)
         data = body.read()
         self._call(path, lambda blob: blob.upload_blob(data, overwrite=True, **_ONCE), len(body))

@@ -10,7 +10,8 @@ from http import HTTPStatus
 _NO_FILE = {"NoSuchKey", "BlobNotFound"}
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound"}
 _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "InternalError", "SlowDown", "BadDigest"}
-_PASSING_STATUSES = {408, 429, 499, 500, 502, 503, 504}
+# A 200 that is an error did not come from the store, or was cut short.
+_PASSING_STATUSES = {200, 408, 429, 499, 500, 502, 503, 504}
 _PASSING_NUMBERS = {errno.EAGAIN, errno.EBUSY, errno.ENETUNREACH, errno.EHOSTUNREACH}
 _PASSING_CLASSES = {
     *("ConnectionError", "TimeoutError", "EOFError", "gaierror", "TransientError"),
@@ -81,7 +82,7 @@ def answer(error: BaseException) -> tuple[int | None, str | None]:
             return status, response.get("Error", {}).get("Code")
         for name in ("status_code", "status", "code"):
             status = getattr(link, name, None)
-            if isinstance(status, int) and status >= HTTPStatus.MULTIPLE_CHOICES:
+            if isinstance(status, int) and status >= HTTPStatus.OK:
                 code = getattr(link, "error_code", None)
                 return status, getattr(code, "value", code)
     return None, None

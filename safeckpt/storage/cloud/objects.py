@@ -22,7 +22,7 @@ from safeckpt.threads import parallel_map
 
 T = TypeVar("T")
 
-PART_SIZE = 16 << 20
+PART_SIZE = 8 << 20
 #: How many parts of that size all the uploads of a store hold between them.
 PARTS_IN_FLIGHT = 8
 #: An attempt may take this many seconds, and one more for each ``_SLOWEST`` bytes.
@@ -75,8 +75,7 @@ class ObjectStore(RemoteStore):
         part_size = max(PART_SIZE, math.ceil(size / _MOST_PARTS))
         parts = cut(content(), size, part_size)
         if size <= part_size:
-            with self._slots:
-                body = next(parts)
+            with self._slots, next(parts) as body:
                 self._request("write", path, lambda: self._put(path, body))
             return
         upload = self._request("write", path, lambda: self._begin(path))
@@ -113,7 +112,9 @@ class ObjectStore(RemoteStore):
             with self._slots:
                 with turn:
                     number, body = next(numbered, (0, None))
-                if body is not None:  # else the content failed in another thread
+                if body is None:  # the content failed in another thread
+                    return
+                with body:
                     tags[number] = self._request(
                         "write", path, lambda: self._put_part(path, upload, number, body)
                     )

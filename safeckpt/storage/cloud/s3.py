@@ -1,5 +1,7 @@
 """S3 and the servers that speak its protocol, through s3fs."""
 
+import functools
+import importlib
 import secrets
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -43,6 +45,8 @@ class S3Store(ObjectStore):
             "payload_signing_enabled": False,
             **fs.config_kwargs.get("s3", {}),
         }
+        if fs.session is None:
+            fs.session = _session(**fs.kwargs)
         fs.connect()
         return fs
 
@@ -58,13 +62,13 @@ class S3Store(ObjectStore):
         if not self._locate(path)[1]:
             raise FileNotFoundError(path)
         try:
-            return int(self._call("head_object", path)["ContentLength"])
+            return int(_confirm(self._call("head_object", path))["ContentLength"])
         except OSError as error:
             if answer(error)[0] not in (400, 403, 404):
                 raise
         # The reply to a HEAD has no body that could say why: no file, no bucket, or no right.
         self._get(path, 0, Filler([memoryview(bytearray(1))]))
-        return int(self._call("head_object", path)["ContentLength"])
+        raise TransientError("HEAD failed for a file that can be read")
 
     def _get(self, path: str, offset: int, filler: Filler) -> None:
         bucket, key = self._locate(path)
@@ -94,7 +98,7 @@ class S3Store(ObjectStore):
 
     def _put(self, path: str, body: Body) -> None:
         body.seek(0)
-        self._call("put_object", path, len(body), Body=body if len(body) else b"")
+        _confirm(self._call("put_object", path, len(body), Body=body if len(body) else b""))
 
     def _copy(self, source: str, path: str, size: int) -> None:
         bucket, key = self._locate(source)
@@ -111,7 +115,7 @@ class S3Store(ObjectStore):
     def _put_part(self, path: str, upload: _Upload, number: int, body: Body) -> str:
         body.seek(0)
         arguments = {"UploadId": upload.id, "PartNumber": number, "Body": body}
-        return str(self._call("upload_part", path, len(body), **arguments)["ETag"])
+        return str(_confirm(self._call("upload_part", path, len(body), **arguments))["ETag"])
 
     def _complete(self, path: str, upload: _Upload, tags: list[str]) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
@@ -147,7 +151,20 @@ class S3Store(ObjectStore):
                 self._abort(path, _Upload(item["UploadId"], ""))
 
 
-def _confirm(reply: dict[str, Any]) -> None:
-    """S3 says 200 to a long request before it knows the outcome, which comes in the body."""
+def _session(**options: Any) -> Any:
+    """A new session, so new credentials, that need not parse S3's API description again."""
+    session = importlib.import_module("aiobotocore.session").AioSession(**options)
+    session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
+    return session
+
+
+@functools.cache
+def _loader(search_path: str | None) -> Any:
+    return importlib.import_module("botocore.loaders").create_loader(search_path)
+
+
+def _confirm(reply: dict[str, Any]) -> dict[str, Any]:
+    """A 200 proves nothing: S3 says so to a long request before it knows the outcome."""
     if "ETag" not in reply.get("CopyObjectResult", reply):
         raise TransientError("the reply ended before its outcome")
+    return reply

@@ -41,6 +41,13 @@ class Body:
     def __len__(self) -> int:
         return self._size
 
+    def __enter__(self) -> "Body":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Let go of the pieces: clients leave a finished request to the cycle collector."""
+        self._pieces.clear()
+
     async def __aiter__(self) -> AsyncIterator[bytes | memoryview]:
         small = bytearray()  # one send for each of many tiny tensors would be slow
         for piece in self._pieces:
