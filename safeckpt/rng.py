@@ -7,7 +7,9 @@ import numpy as np
 import torch
 import xxhash
 
-Generator: TypeAlias = "torch.Generator | np.random.Generator | np.random.RandomState | random.Random"
+Generator: TypeAlias = (
+    "torch.Generator | np.random.Generator | np.random.RandomState | random.Random"
+)
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 

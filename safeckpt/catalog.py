@@ -1,0 +1,244 @@
+"""Finding checkpoints: what a root holds, what a path names, and which one a request means."""
+
+import os
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any, TypeVar
+
+from safeckpt.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    CorruptCheckpointWarning,
+    FormatVersionError,
+    bullets,
+    warn,
+)
+from safeckpt.format import single
+from safeckpt.format.manifest import PREFIX
+from safeckpt.format.stored import Stored
+from safeckpt.policy.retention import Candidate, ranked
+from safeckpt.storage.base import Store, join, split
+from safeckpt.storage.root import MANIFEST, Name, Root, is_data_file
+from safeckpt.threads import parallel_map
+
+T = TypeVar("T")
+
+
+class Catalog:
+    """The checkpoints of a root. They never change, so each is looked at once."""
+
+    def __init__(self, root: Root) -> None:
+        self.root = root
+        #: Those found corrupt so far, and why.
+        self.corrupt: dict[Name, str] = {}
+        self._committed: set[Name] = set()
+        self._unfinished: set[Name] = set()  # they have a manifest, torn by a crash
+        self._metrics: dict[Name, Mapping[str, Any]] = {}
+
+    def survey(self) -> tuple[list[Name], list[Name]]:
+        """The committed directories and the others, each oldest first."""
+        names = self.root.names()
+        self._committed.intersection_update(names)
+        self._metrics = {name: self._metrics[name] for name in names if name in self._metrics}
+        new = [name for name in names if name not in self._committed]
+        found = parallel_map(self._is_committed, new, self.root.store.threads)
+        self._committed.update(name for name, yes in zip(new, found, strict=True) if yes)
+        committed = [name for name in names if name in self._committed]
+        return committed, [name for name in new if name not in self._committed]
+
+    def _is_committed(self, name: Name) -> bool:
+        if name in self._unfinished:
+            return not self.root.is_unfinished(name)
+        return self.root.is_committed(name)
+
+    def add(self, name: Name, stored: Stored) -> None:
+        self._committed.add(name)
+        self._metrics[name] = stored.metrics
+
+    def open(self, name: Name) -> Stored | None:
+        """The checkpoint, or None if its summary does not read."""
+        try:
+            stored = Stored(self.root.store, self.root.directory(name))
+        except CorruptCheckpointError as error:
+            self.reject(name, error)
+            return None
+        self.add(name, stored)
+        return stored
+
+    def open_all(self, names: list[Name]) -> list[Stored]:
+        return list(filter(None, parallel_map(self.open, names, self.root.store.threads)))
+
+    def reject(self, name: Name, error: CorruptCheckpointError) -> None:
+        if self.root.is_unfinished(name):
+            self._committed.discard(name)
+            self._unfinished.add(name)
+        else:
+            self.corrupt[name] = str(error)
+
+    def candidates(self, names: list[Name], with_metrics: bool) -> list[Candidate]:
+        """Committed checkpoints as the retention rules see them."""
+        if with_metrics:
+            known = self._metrics.keys() | self.corrupt.keys()
+            self.open_all([name for name in names if name not in known])
+        return [
+            Candidate(str(name), name.step, self._metrics.get(name, {}), name in self.corrupt)
+            for name in names
+            if name in self._committed
+        ]
+
+    def is_newer_format(self, name: Name) -> bool:
+        try:
+            if name not in self._metrics and name not in self.corrupt:
+                self.open(name)
+        except FormatVersionError:
+            return True
+        return False
+
+
+def is_checkpoint(store: Store, path: str) -> bool:
+    """Whether a directory is one checkpoint, under any name, as opposed to a root."""
+    names = store.names(path)
+    if any(map(Name.parse, names)):
+        return False
+    if Name.parse(split(path)[1]):
+        return True
+    if MANIFEST not in names:
+        return False
+    manifest = join(path, MANIFEST)  # which may be the user's own
+    return any(map(is_data_file, names)) or (
+        store.is_file(manifest)
+        and store.read(manifest, 0, min(store.size(manifest), len(PREFIX))) == PREFIX
+    )
+
+
+def open_at(store: Store, path: str) -> Stored | None:
+    """The checkpoint or the single file at a path. None if the path can only be a root."""
+    where = store.describe(path)
+    if store.is_file(path):
+        if split(path)[1] == MANIFEST:
+            return Stored(store, split(path)[0])
+        if not single.is_ours(store, path):
+            raise CheckpointNotFoundError(
+                f"{where} is a file that safeckpt did not write, or whose start is damaged. "
+                "safeckpt.load and safeckpt.load_weights read torch.save and safetensors files."
+            )
+        return single.StoredFile(store, path)
+    if not is_checkpoint(store, path):
+        return None
+    if store.names(path):
+        return Stored(store, path)
+    raise CheckpointNotFoundError(f"{where} does not exist. Retention may have deleted it.")
+
+
+def parse_which(which: object) -> str | int | None:
+    """``"latest"``, ``"best"`` or a step; None for anything else."""
+    if isinstance(which, Integral) and not isinstance(which, bool):
+        return int(which)
+    if isinstance(which, str) and which.isdecimal() and not os.path.exists(which):
+        return int(which)
+    return which if isinstance(which, str) and which in ("latest", "best") else None
+
+
+class Search:
+    """The checkpoints of a root to try for one request, in turn."""
+
+    def __init__(
+        self, catalog: Catalog, which: str | int, ranking: tuple[str, str] | None = None
+    ) -> None:
+        self.catalog, self.which, self.ranking = catalog, which, ranking
+        self._passed: dict[Name, str] = {}
+        catalog.corrupt.clear()  # they may have been repaired
+
+    def next(self) -> tuple[Name, Stored] | None:
+        """The next to try. None only for the latest of a root that has none."""
+        catalog = self.catalog
+        while True:  # listed anew each time, since a writer's retention may be at work
+            names = catalog.survey()[0]
+            if self.which == "best":
+                name = self._best(names)
+            elif self.which == "latest":
+                name = self._latest(names)
+            else:
+                name = self._at_step(names)
+            if name is None:
+                return None
+            if name in catalog.corrupt:
+                raise CorruptCheckpointError(
+                    f"{catalog.corrupt[name]}\nName another checkpoint: `safeckpt verify "
+                    f"{catalog.root}` shows which are sound. Nothing was changed."
+                )
+            if stored := catalog.open(name):
+                return name, stored
+
+    def warnings(self) -> list[str]:
+        return [
+            f"Passed over the corrupt checkpoint of step {name.step}: {fault}"
+            for name, fault in self._passed.items()
+        ]
+
+    def _latest(self, names: list[Name]) -> Name | None:
+        for name in reversed(names):
+            if name not in self.catalog.corrupt:
+                return name
+            self._passed[name] = self.catalog.corrupt[name]
+        if not names:
+            return None
+        raise CorruptCheckpointError(
+            f"Every checkpoint in {self.catalog.root} is corrupt:\n"
+            f"{bullets(list(self._passed.values()))}\n"
+            "Bring one back from a backup, or start over in another root. Nothing was changed."
+        )
+
+    def _at_step(self, names: list[Name]) -> Name:
+        for name in reversed(names):
+            if name.step == self.which:
+                return name
+        steps = ", ".join(map(str, sorted({name.step for name in names})[-20:])) or "none"
+        raise CheckpointNotFoundError(
+            f"{self.catalog.root} has no checkpoint of step {self.which}. Its last steps: {steps}."
+        )
+
+    def _best(self, names: list[Name]) -> Name:
+        catalog = self.catalog
+        if not names:
+            raise CheckpointNotFoundError(f"{catalog.root} has no checkpoint.")
+        monitor, mode = self.ranking or self._saved_ranking(names)
+        found = catalog.candidates(names, with_metrics=True)
+        # One whose data is corrupt is still the best: another is not what was asked for.
+        order = ranked([Candidate(c.name, c.step, c.metrics) for c in found], monitor, mode)
+        best = Name.parse(order[0].name) if order else None
+        self._passed = {name: fault for name, fault in catalog.corrupt.items() if name != best}
+        if best is None:
+            raise CheckpointNotFoundError(
+                f"No checkpoint in {catalog.root} has a number for the metric {monitor!r}. "
+                f"Save with metrics={{{monitor!r}: ...}}."
+            )
+        return best
+
+    def _saved_ranking(self, names: list[Name]) -> tuple[str, str]:
+        for stored in filter(None, map(self.catalog.open, reversed(names))):
+            if stored.summary.monitor and stored.summary.mode:
+                return stored.summary.monitor, stored.summary.mode
+        raise CheckpointNotFoundError(
+            f"{self.catalog.root} has no best checkpoint: its run had no monitor. Give the "
+            "manager a monitor and a mode, or name a step."
+        )
+
+
+def read_from(store: Store, path: str, which: str | int, read: Callable[[Stored], T]) -> T:
+    """Apply ``read`` to the checkpoint at a path, or to the first sound one of a root."""
+    if stored := open_at(store, path):
+        if isinstance(which, int) and which != stored.summary.step:
+            raise CheckpointNotFoundError(f"{stored.location} is not of step {which}.")
+        return read(stored)
+    search = Search(Catalog(Root(store, path)), which)
+    while found := search.next():
+        try:
+            result = read(found[1])
+        except CorruptCheckpointError as error:
+            search.catalog.reject(found[0], error)
+            continue
+        for message in search.warnings():
+            warn(message, CorruptCheckpointWarning)
+        return result
+    raise CheckpointNotFoundError(f"There is no checkpoint at {store.describe(path)}.")

@@ -1,0 +1,52 @@
+"""Arguments as people pass them, checked and made plain."""
+
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from safeckpt.errors import UnsupportedTypeError
+
+
+def named_objects(slots: Mapping[str, Any], objects: Mapping[str, Any] | None) -> dict[str, Any]:
+    named = {name: value for name, value in slots.items() if value is not None}
+    if objects is not None and not isinstance(objects, Mapping):
+        raise TypeError(
+            f'objects is a {type(objects).__name__}. Pass a dict by name, such as {{"ema": ema}}.'
+        )
+    for name, value in (objects or {}).items():
+        if name in named:
+            raise ValueError(f"{name!r} is both an argument and a key of objects. Rename the key.")
+        named[name] = value
+    return named
+
+
+def step_number(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        hint = " Metrics go in metrics=." if isinstance(step, Mapping) else ""
+        raise TypeError(f"The step is {step!r:.80}, and must be a whole number.{hint}") from None
+    if not 0 <= number < 2**53:
+        raise ValueError(f"The step is {number}, and must be from 0 to 2**53.")
+    return number
+
+
+def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise TypeError(f'metrics is a {type(metrics).__name__}. Pass a dict: {{"loss": loss}}.')
+    plain = {}
+    for name, value in (metrics or {}).items():
+        if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+            value = (value.detach() if hasattr(value, "detach") else value).item()
+        if type(name) is not str or type(value) not in (int, float, bool, str, type(None)):
+            raise UnsupportedTypeError(
+                f"metrics[{name!r}] is a {type(value).__name__}. A metric is one number or string "
+                "under a name; keep anything else in the manager's extra. Nothing was saved."
+            )
+        plain[name] = value
+    return plain
+
+
+def skipped_names(skip: str | Iterable[str] | None) -> list[str]:
+    return [skip] if isinstance(skip, str) else list(skip or ())

@@ -1,0 +1,155 @@
+"""One save, from a snapshot to the commit. Every rank runs it; rank 0 also decides and commits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from safeckpt.distributed.divide import Share, divide
+from safeckpt.distributed.group import Group
+from safeckpt.engine.layout import FROZEN, lay_out
+from safeckpt.engine.reuse import Donors
+from safeckpt.engine.writer import Attempt, Writer
+from safeckpt.errors import MismatchError
+from safeckpt.format.manifest import (
+    Body,
+    Digest,
+    Entry,
+    File,
+    Summary,
+    Table,
+    dump_manifest,
+    dump_table,
+)
+from safeckpt.format.stored import Stored
+from safeckpt.format.writer import TensorFile
+from safeckpt.progress import progress_bar
+from safeckpt.state.snapshot import Snapshot
+from safeckpt.storage.base import join
+from safeckpt.storage.root import in_pieces, rank_file
+from safeckpt.threads import parallel_map
+
+
+class _Written(NamedTuple):
+    """One rank's report."""
+
+    files: list[File]  # for the manifest's own table
+    tensors: dict[str, Entry]
+    own_table: Digest | None
+    size: int
+
+
+def unshared_root(root: object, rank: int) -> MismatchError:
+    return MismatchError(
+        f"Ranks 0 and {rank} do not see the same files at {root}. The root must be one that all "
+        "ranks share: a network file system or an object store."
+    )
+
+
+@dataclass
+class Saver:
+    writer: Writer
+    group: Group
+    incremental: bool
+    allow_nonfinite: bool
+    progress: bool | None
+
+    def save(self, snapshot: Snapshot, step: int, facts: dict[str, Any]) -> Stored:
+        """Returns once the checkpoint is durable. ``facts`` are fields of its summary."""
+        group, writer = self.group, self.writer
+        if not self.allow_nonfinite:
+            group.everywhere("a save's checks", snapshot.check_finite)
+        share = divide(group, snapshot)
+        attempt = group.from_first("the start of a save", lambda: writer.begin(step))
+        directory = writer.root.directory(attempt.name)
+        committing = False
+
+        def commit(reports: list[_Written]) -> tuple[Summary, int]:
+            nonlocal committing
+            self._check_shared(directory, reports)
+            size = sum(report.size for report in reports)
+            summary = Summary.now(step=step, size=size, world_size=group.size, **facts)
+            manifest = dump_manifest(summary, _body(snapshot, share, reports))
+            known, committing = (summary, len(manifest)), True
+            writer.commit(attempt.name, manifest, Stored(writer.root.store, directory, known))
+            return known
+
+        try:
+            known = group.agree("a save", lambda: self._write(snapshot, share, attempt), commit)
+        except BaseException as error:
+            if group.rank == 0 and not committing:
+                writer.root.abandon(attempt.name)
+            if isinstance(error, OSError):  # a later writer's sweep looks like that
+                group.from_first("the end of a save", writer.check_not_replaced)
+            raise
+        return Stored(writer.root.store, directory, known)
+
+    def _write(self, snapshot: Snapshot, share: Share, attempt: Attempt) -> _Written:
+        root, rank, alone = self.writer.root, self.group.rank, self.group.size == 1
+        store, directory = root.store, root.directory(attempt.name)
+        common = lay_out(snapshot, share.common, f"-s{rank}" if rank else "", self.incremental)
+        own = lay_out(snapshot, share.own, f"-r{rank}", self.incremental)
+        files = sorted(common + own, key=lambda file: -file.data_size)
+        size = sum(file.data_size for file in files)
+        reusing = any(FROZEN in file.name for file in files)
+        donors = Donors(root, attempt.earlier, rank) if reusing else None
+
+        def write(file: TensorFile, advance: Callable[[int], object]) -> File:
+            header, path = file.header(), join(directory, file.name)
+            record = file.record(header)
+            if donors and FROZEN in file.name:
+                record.origin = donors.reuse(file, record, path)
+            if record.origin:
+                advance(file.data_size)
+            else:
+                total = len(header) + file.data_size
+                store.write(path, total, lambda: file.content(header, advance))
+            return record
+
+        try:
+            with progress_bar("Saving", size, self.progress if rank == 0 else False) as advance:
+                done = parallel_map(lambda file: write(file, advance), files, store.threads)
+            records, digest = {record.name: record for record in done}, None
+            if not alone:
+                table = Table.model_construct(objects=share.own_objects, **_table(own, records))
+                text = dump_table(table)
+                store.write(join(directory, rank_file(rank)), len(text), lambda: in_pieces(text))
+                digest = Digest.of(text)
+            store.sync_directory(directory)
+        except FileNotFoundError as error:
+            if rank and root.is_local and not store.names(root.path):
+                raise unshared_root(root, rank) from error
+            raise
+        return _Written(**_table(common, records), own_table=digest, size=size)
+
+    def _check_shared(self, directory: str, reports: list[_Written]) -> None:
+        if len(reports) > 1:
+            store = self.writer.root.store
+            paths = [join(directory, rank_file(rank)) for rank in range(len(reports))]
+            seen = parallel_map(store.is_file, paths, store.threads)
+            if not all(seen):
+                raise unshared_root(self.writer.root, seen.index(False))
+
+
+def _table(files: Sequence[TensorFile], records: dict[str, File]) -> dict[str, Any]:
+    tensors: dict[str, Entry] = {}
+    for index, file in enumerate(files):
+        tensors |= file.entries(index)
+    return {"files": [records[file.name] for file in files], "tensors": tensors}
+
+
+def _body(snapshot: Snapshot, share: Share, reports: list[_Written]) -> Body:
+    files, tensors = list(reports[0].files), dict(reports[0].tensors)
+    for report in reports[1:]:
+        for name, entry in report.tensors.items():
+            chunks = tuple(chunk._replace(file=chunk.file + len(files)) for chunk in entry.chunks)
+            tensors[name] = entry._replace(chunks=chunks)
+        files += report.files
+    return Body.model_construct(
+        objects=snapshot.objects,
+        files=files,
+        tensors=tensors,
+        ranks=[report.own_table for report in reports if report.own_table],
+        per_rank=share.per_rank,
+        meshes=share.meshes,
+        sharded=share.sharded,
+    )

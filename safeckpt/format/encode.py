@@ -1,0 +1,229 @@
+"""The tree codec's writing half for torch and numpy: each tensor becomes a name and a payload."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.torch_version import TorchVersion
+
+from safeckpt.format import memory
+from safeckpt.format.manifest import MAX_DIMENSIONS
+from safeckpt.format.shards import Placement
+from safeckpt.format.tree import SURROGATES, TreeEncoder, to_base64
+from safeckpt.format.writer import Payload
+
+_INLINE_BYTES = 4096
+_NUMPY_DTYPES = {
+    np.dtype(name): getattr(torch, name)
+    for name in (
+        *("bool", "uint8", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64"),
+    )
+}
+
+
+class TensorPayload(Payload):
+    __slots__ = ("placement", "tensor")
+
+    def __init__(self, name: str, tensor: torch.Tensor, placement: Placement | None) -> None:
+        shape = tuple(tensor.shape)
+        code = memory.DTYPE_CODES.get(tensor.dtype)
+        if code is None:  # safetensors lacks the dtype: each element becomes a row of bytes
+            code, shape = "U8", (*shape, tensor.element_size())
+            if placement:
+                placement = placement._replace(shape=(*placement.shape, shape[-1]))
+        super().__init__(name, code, shape)
+        self.tensor = tensor
+        #: Where this is one rank's shard of a larger array, how that is laid out.
+        self.placement = placement
+
+    def blocks(self) -> Iterable[memoryview]:
+        return memory.blocks(self.tensor)
+
+
+#: Gives this rank's shard of a distributed tensor, or says why the tensor cannot be stored.
+Unshard = Callable[[torch.Tensor], tuple[torch.Tensor, Placement | None] | str]
+
+
+class StateEncoder(TreeEncoder):
+    """Encodes any number of trees. Tensors that are tied, in one or across them, get one name."""
+
+    def __init__(self, unshard: Unshard) -> None:
+        super().__init__()
+        if sys.byteorder != "little":
+            raise NotImplementedError("safeckpt stores little-endian bytes, and this host is not.")
+        self.payloads: dict[str, TensorPayload] = {}
+        #: Each tensor of the last tree with a payload that holds it, or a part of it.
+        self.uses: list[tuple[object, TensorPayload]] = []
+        self._unshard = unshard
+        self._tied: dict[Hashable, TensorPayload] = {}
+        self._prefix: tuple[str, ...] = ()
+        self._value: object = None
+
+    def encode(self, value: Any, root: str, prefix: tuple[str, ...] = ()) -> Any:
+        """The tree of ``value``. Its tensors are named by their paths, after ``prefix``."""
+        self._prefix, self.uses = prefix, []
+        return super().encode(value, root)
+
+    def other(self, value: Any) -> Any:
+        kind, self._value = type(value), value
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if kind is np.ndarray:
+            return {"ndarray": self._array(value)}
+        if kind in (bytes, bytearray):
+            if len(value) <= _INLINE_BYTES:
+                return {kind.__name__: to_base64(value)}
+            return {kind.__name__: self._array(np.frombuffer(bytes(value), np.uint8))["data"]}
+        if kind in (np.str_, np.bytes_):
+            return {"numpy.text": self.node(value[:])}
+        if isinstance(value, np.generic):
+            return {"numpy.scalar": [self._descriptor(value.dtype), to_base64(value.tobytes())]}
+        if isinstance(value, np.dtype):
+            return {"numpy.dtype": self._descriptor(value)}
+        if kind is torch.Size:
+            return {"torch.Size": list(value)}
+        if kind is torch.device:
+            return {"torch.device": str(value)}
+        if kind in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme):
+            return {"torch.constant": _constant(value)}
+        if kind is TorchVersion:
+            return {"torch.version": value[:]}
+        return super().other(value)
+
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        options: dict[str, Any] = {}
+        if not tensor.is_cpu:
+            options["device"] = str(tensor.device)
+        if tensor.requires_grad:
+            options["requires_grad"] = True
+        placement = None
+        if type(tensor) is not torch.Tensor:
+            if isinstance(tensor, torch.nn.Parameter):
+                options["parameter"] = True
+            if type(tensor) is not torch.nn.Parameter and not tensor.is_nested:
+                shard = self._unshard(tensor)
+                if isinstance(shard, str):
+                    self.refuse(tensor, shard)
+                tensor, placement = shard
+        if tensor.is_meta:
+            self.refuse(tensor, "It is on the meta device, with no values: materialise it first.")
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            options |= self._parts(tensor.detach())
+            return {"torch.Tensor": options}
+        data = self._data(tensor, placement=placement)
+        if tensor.dtype not in memory.DTYPE_CODES:
+            options["dtype"] = _constant(tensor.dtype)
+        if not tensor.is_contiguous() and not placement and (order := _dense_order(tensor)):
+            options["order"] = order
+        return {"torch.Tensor": {"data": data, **options}} if options else data
+
+    def _parts(self, tensor: torch.Tensor) -> dict[str, Any]:
+        """A tensor that is not a dense array, as the dense arrays that it is made of."""
+        layout = _constant(tensor.layout)
+        facts: dict[str, Any] = {}
+        parts: dict[str, torch.Tensor | None]
+        if tensor.is_quantized:
+            layout, facts["dtype"] = "quantized", _constant(tensor.dtype)
+            if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
+                self.refuse(tensor, "Its values are packed below a byte: store them dequantized.")
+            parts = {"values": tensor.int_repr()}
+            if tensor.qscheme() is torch.per_tensor_affine:
+                facts |= {"scale": self.node(tensor.q_scale()), "zero": tensor.q_zero_point()}
+            else:
+                facts["axis"] = tensor.q_per_channel_axis()
+                parts["scales"] = tensor.q_per_channel_scales()
+                parts["zeros"] = tensor.q_per_channel_zero_points()
+        elif layout == "jagged":
+            nested: Any = tensor
+            facts["axis"] = nested._ragged_idx
+            parts = {name: getattr(nested, name)() for name in ("values", "offsets", "lengths")}
+        elif tensor.is_nested:
+            layout, parts = "nested", {str(i): part for i, part in enumerate(tensor.unbind())}
+        elif tensor.is_mkldnn:
+            layout, parts = "mkldnn", {"values": tensor.to_dense()}
+        elif tensor.is_sparse:
+            facts = {"shape": list(tensor.shape), "coalesced": tensor.is_coalesced()}
+            parts = {"values": tensor._values(), "indices": tensor._indices()}
+        else:
+            facts["shape"] = list(tensor.shape)
+            by_row = layout in ("sparse_csr", "sparse_bsr")
+            parts = {
+                "values": tensor.values(),
+                "compressed": tensor.crow_indices() if by_row else tensor.ccol_indices(),
+                "indices": tensor.col_indices() if by_row else tensor.row_indices(),
+            }
+        nodes = {}
+        for name, part in parts.items():
+            if part is not None:
+                node = {"data": self._data(part, name)}
+                if part.dtype not in memory.DTYPE_CODES:
+                    node["dtype"] = _constant(part.dtype)
+                nodes[name] = node
+        return {"layout": layout, "parts": nodes, **facts}
+
+    def _array(self, array: "np.ndarray[Any, Any]") -> dict[str, Any]:
+        content = {"dtype": self._descriptor(array.dtype), "shape": list(array.shape)}
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            content["fortran"], array = True, array.T
+        dtype = _NUMPY_DTYPES.get(array.dtype)
+        shape = array.shape if dtype else (*array.shape, array.itemsize)
+        if array.nbytes:
+            array = np.ascontiguousarray(array)
+            view = memory.memory_at(array.ctypes.data, array.nbytes, array)
+            tensor = torch.frombuffer(view, dtype=dtype or torch.uint8).view(shape)
+        else:
+            tensor = torch.empty(shape, dtype=dtype or torch.uint8, device="cpu")
+        return {"data": self._data(tensor), **content}
+
+    def _descriptor(self, dtype: "np.dtype[Any]") -> Any:
+        descriptor = None if dtype.hasobject else np.lib.format.dtype_to_descr(dtype)
+        if descriptor is None or np.lib.format.descr_to_dtype(descriptor) != dtype:
+            self.refuse(self._value, f"Its dtype is {dtype}: convert it with tolist().")
+        return self.node(descriptor)
+
+    def _data(
+        self, tensor: torch.Tensor, part: str | None = None, placement: Placement | None = None
+    ) -> Any:
+        shape = tensor.shape
+        if len(shape) > MAX_DIMENSIONS:
+            self.refuse(tensor, f"It has over {MAX_DIMENSIONS} dimensions: reshape it.")
+        key: Hashable
+        if placement:  # the same on every rank, though a shard may be empty on some
+            storage = tensor.untyped_storage()._cdata
+            key = (storage, tensor.storage_offset(), tensor.dtype, placement)
+        elif 0 in shape:  # every empty tensor has the pointer 0
+            key = id(tensor)
+        else:
+            key = (tensor.data_ptr(), tensor.dtype, shape, tensor.stride(), tensor.get_device())
+            key = (key, tensor.is_conj(), tensor.is_neg())
+        if not tensor.data_ptr() and 0 not in shape:
+            self.refuse(tensor, "Its storage has been freed: gather or materialise it first.")
+        payload = self._tied.get(key)
+        if payload is None:
+            payload = self._tied[key] = TensorPayload(self._name(part), tensor, placement)
+            self.payloads[payload.name] = payload
+        self.uses.append((self._value, payload))
+        return {"tensor": payload.name}
+
+    def _name(self, part: str | None) -> str:
+        steps = (*self._prefix, *self.path, part) if part else (*self._prefix, *self.path)
+        name = base = "/".join(map(str, steps)) if steps else "tensor"
+        if not name.isascii():
+            name = base = SURROGATES.sub("?", name)
+        count = 1
+        while name in self.payloads or name == "__metadata__":
+            name = f"{base}~{(count := count + 1)}"
+        return name
+
+
+def _constant(value: object) -> str:
+    return str(value).removeprefix("torch.")
+
+
+def _dense_order(tensor: torch.Tensor) -> list[int] | None:
+    """The dimensions from outermost to innermost, if the tensor is a permuted contiguous one."""
+    order = sorted(range(tensor.ndim), key=lambda dimension: -tensor.stride(dimension))
+    return order if tensor.permute(order).is_contiguous() else None

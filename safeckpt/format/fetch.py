@@ -1,0 +1,91 @@
+"""Stored arrays into CPU tensors: whole, or just the block that this rank holds."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+
+from safeckpt.format import memory, shards
+from safeckpt.format.reader import Read, check_files, read_all
+from safeckpt.format.stored import Piece, View
+from safeckpt.progress import progress_bar
+
+
+def fetch(
+    view: View, names: Iterable[str], boxes: Mapping[str, shards.Box], progress: bool | None
+) -> dict[str, torch.Tensor]:
+    """Read and verify arrays. Of those in ``boxes``, only the chunks that the block touches."""
+    found = {name: list(view.pieces(name, boxes.get(name))) for name in names}
+    check_files(
+        piece.part.files[chunk.file]
+        for pieces in found.values()
+        for piece in pieces
+        for chunk in piece.entry.chunks
+    )
+    tensors: dict[str, torch.Tensor] = {}
+    reads: list[Read] = []
+    staged: list[tuple[str, Piece, shards.Box]] = []
+    for name, pieces in found.items():
+        _, dtype, shape = view.array(name)
+        box = boxes.get(name)
+        tensor = memory.allocate(shards.extent(box) if box else shape, memory.DTYPES[dtype])
+        tensors[name] = tensor
+        for piece in pieces if tensor.numel() else ():
+            if piece.box is None and box is None:
+                reads += _reads(name, piece, memory.memory_of(tensor))
+                continue
+            wanted, held = box or shards.whole(shape), piece.box or shards.whole(shape)
+            target = tensor[_within(shards.overlap(held, wanted), wanted)]
+            if target.shape == piece.entry.shape and target.is_contiguous():
+                reads += _reads(name, piece, memory.memory_of(target))
+            else:
+                staged.append((name, piece, wanted))
+    with progress_bar("Loading", sum(t.nbytes for t in tensors.values()), progress) as advance:
+        read_all(reads, advance)
+        _read_staged(staged, tensors, advance)
+    return tensors
+
+
+def _reads(name: str, piece: Piece, target: memoryview) -> list[Read]:
+    reads, start = [], 0
+    for chunk in piece.entry.chunks:
+        part = target[start : (start := start + chunk.size)]
+        reads.append(Read(piece.part.files[chunk.file], name, chunk, part))
+    return reads
+
+
+def _within(box: shards.Box, outer: shards.Box) -> tuple[slice, ...]:
+    pairs = zip(box, outer, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
+
+
+_STAGE_BYTES = 64 << 20
+
+
+def _read_staged(
+    staged: list[tuple[str, Piece, shards.Box]],
+    tensors: dict[str, torch.Tensor],
+    advance: Callable[[int], object],
+) -> None:
+    """Pieces that are wanted in part, or do not lie in order in their target: read, then copy."""
+    while staged:
+        reads, copies, size = [], [], 0
+        while staged and size < _STAGE_BYTES:
+            name, piece, wanted = staged.pop()
+            shape, held = piece.entry.shape, piece.box or shards.whole(piece.entry.shape)
+            common = shards.overlap(held, wanted)
+            inner = _within(common, held)
+            # Pages that no read touches are never backed by memory.
+            scratch = torch.empty(shape, dtype=tensors[name].dtype, device="cpu")
+            row = math.prod(shape[1:]) * scratch.element_size()
+            first, last, start = inner[0].start * row, inner[0].stop * row, 0
+            for read in _reads(name, piece, memory.memory_of(scratch)):
+                if start < last and start + read.chunk.size > first:
+                    reads.append(read)
+                    size += read.chunk.size
+                start += read.chunk.size
+            copies.append((tensors[name][_within(common, wanted)], scratch[inner]))
+        read_all(reads, int)
+        for target, source in copies:
+            target.copy_(source)
+            advance(target.nbytes)

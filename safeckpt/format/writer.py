@@ -1,0 +1,146 @@
+"""Streams arrays into the safetensors layout, hashing each piece just before it is written."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import xxhash
+
+from safeckpt.errors import UnsupportedTypeError
+from safeckpt.format.manifest import (
+    ITEM_SIZES,
+    MAX_MANIFEST_BYTES,
+    Chunk,
+    Digest,
+    Entry,
+    File,
+    checksum,
+)
+from safeckpt.threads import parallel_map
+
+CHUNK_BYTES = 8 << 20
+_PIECE_BYTES = 1 << 20  # still in the processor's cache when it is written
+_SMALL_BYTES = 1 << 16  # below this, a copy is cheaper than a system call
+
+
+class Payload(ABC):
+    """One dense array to be written."""
+
+    __slots__ = ("digests", "dtype", "name", "shape", "size")
+
+    def __init__(self, name: str, dtype: str, shape: tuple[int, ...]) -> None:
+        self.name, self.dtype, self.shape = name, dtype, shape
+        self.size = math.prod(shape) * ITEM_SIZES[dtype]
+        #: The checksum of each chunk, once the bytes have been streamed.
+        self.digests: list[str] | None = None if self.size else []
+
+    @abstractmethod
+    def blocks(self) -> Iterable[memoryview]:
+        """The row-major bytes, in blocks of any length."""
+
+    def pieces(self) -> Iterator[memoryview]:
+        hasher, filled, digests = xxhash.xxh3_128(), 0, []
+        for block in self.blocks():
+            while block:
+                piece = block[: min(_PIECE_BYTES, CHUNK_BYTES - filled)]
+                block = block[len(piece) :]
+                if self.digests is None:
+                    hasher.update(piece)
+                filled = (filled + len(piece)) % CHUNK_BYTES
+                if not filled:
+                    digests.append(hasher.hexdigest())
+                    hasher.reset()
+                yield piece
+        if self.digests is None:
+            self.digests = [*digests, hasher.hexdigest()] if filled else digests
+
+
+def _stream(payloads: Iterable[Payload]) -> Iterator[memoryview]:
+    small = bytearray()
+    for payload in payloads:
+        if small and (payload.size > _SMALL_BYTES or len(small) >= _PIECE_BYTES):
+            yield memoryview(small)
+            small = bytearray()
+        if payload.size > _SMALL_BYTES:
+            yield from payload.pieces()
+        elif payload.size:
+            (block,) = payload.blocks()
+            small += block
+            if payload.digests is None:
+                payload.digests = [checksum(block)]
+    if small:
+        yield memoryview(small)
+
+
+def batches(payloads: Iterable[Payload], limit: int) -> list[list[Payload]]:
+    """Runs of at most ``limit`` bytes. A larger array is a run of its own."""
+    runs: list[list[Payload]] = []
+    room = 0
+    for payload in payloads:
+        if not runs or payload.size > max(room, 0):
+            runs.append([])
+            room = limit
+        runs[-1].append(payload)
+        room -= payload.size
+    return runs
+
+
+def hash_all(payloads: Iterable[Payload], threads: int) -> None:
+    """Give every payload its digests without writing it."""
+    missing = (payload for payload in payloads if payload.digests is None)
+    parallel_map(lambda run: deque(_stream(run), 0), batches(missing, CHUNK_BYTES), threads)
+
+
+class TensorFile:
+    """The layout of one safetensors file."""
+
+    def __init__(self, name: str, payloads: Sequence[Payload]) -> None:
+        self.name = name
+        # Widest first, so that every array is aligned with no holes between them.
+        self.payloads = sorted(payloads, key=lambda payload: -ITEM_SIZES[payload.dtype])
+        self.data_size = sum(payload.size for payload in payloads)
+
+    def header(self, metadata: dict[str, str] | None = None) -> bytes:
+        fields: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+        offset = 0
+        for payload in self.payloads:
+            span = (offset, offset := offset + payload.size)
+            fields[payload.name] = {
+                "dtype": payload.dtype,
+                "shape": payload.shape,
+                "data_offsets": span,
+            }
+        text = json.dumps(fields, separators=(",", ":"), check_circular=False).encode()
+        text += b" " * (-len(text) % 8)
+        if len(text) + 8 > MAX_MANIFEST_BYTES:
+            raise UnsupportedTypeError(
+                f"{self.name} needs a header of {len(text):,} bytes, over the limit of "
+                f"{MAX_MANIFEST_BYTES:,}. Store long lists of numbers as tensors or arrays, and "
+                "stack tensors that come by the hundred thousand. Nothing was saved."
+            )
+        return len(text).to_bytes(8, "little") + text
+
+    def content(self, header: bytes, advance: Callable[[int], object]) -> Iterator[memoryview]:
+        for start in range(0, len(header), _PIECE_BYTES):
+            yield memoryview(header)[start : start + _PIECE_BYTES]
+        for piece in _stream(self.payloads):
+            yield piece
+            advance(len(piece))
+
+    def record(self, header: bytes) -> File:
+        return File(name=self.name, header=Digest.of(header), data_size=self.data_size)
+
+    def entries(self, file: int) -> dict[str, Entry]:
+        """The tensor table of this file, once its payloads have their digests."""
+        entries, offset = {}, 0
+        for payload in self.payloads:
+            assert payload.digests is not None
+            chunks, end = [], offset + payload.size
+            for digest in payload.digests:
+                size = min(CHUNK_BYTES, end - offset)
+                chunks.append(Chunk(file, offset, size, digest))
+                offset += size
+            entries[payload.name] = Entry(payload.dtype, payload.shape, tuple(chunks))
+        return entries

@@ -1,0 +1,133 @@
+"""What every kind of object provides: capture, check, apply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+import torch
+
+from safeckpt.state.gradients import Gradients
+
+T = TypeVar("T")
+Action = Callable[[], None]
+
+
+class Saved(NamedTuple):
+    state: Any  # what users know: a state dict, or the value itself
+    notes: Any = None  # what else an exact resume needs
+
+
+@dataclass
+class Captured:
+    """An object's state. Its tensors are the live ones, not copies."""
+
+    state: Any
+    notes: Any = None
+    #: What the tensors in ``state`` must not hold.
+    refuse: Literal["nothing", "nan", "nonfinite"] = "nothing"
+    #: By id, the tensors here that are parameters, and whether each is trainable.
+    parameters: dict[int, bool] = field(default_factory=dict)
+
+
+@dataclass
+class Shared:
+    """What the adapters of one manager know together."""
+
+    gradients: Gradients
+    #: Every registered parameter under every name that it has.
+    parameters: Callable[[], dict[str, torch.Tensor]]
+
+
+@dataclass
+class Restoring:
+    """One restore: its settings, and what the checks find."""
+
+    new_hyperparameters: bool = False
+    #: A seed for this rank's random streams, if it is a rank that the checkpoint does not have.
+    new_rank_seed: int | None = None
+    #: The objects that differed between the ranks that saved.
+    per_rank: frozenset[str] = frozenset()
+    resized: bool = False  # the number of ranks has changed
+    problems: list[str] = field(default_factory=list)
+    overruled: list[str] = field(default_factory=list)  # the script's values that gave way
+    notices: list[str] = field(default_factory=list)
+    #: By id of optimizer, the saved index of each of its groups.
+    group_order: dict[int, list[int]] = field(default_factory=dict)
+
+
+def nothing() -> None:
+    pass
+
+
+class Adapter(ABC, Generic[T]):
+    kind: ClassVar[str]
+    #: Whether loaded tensors go to their saved device first, as opposed to staying on the CPU.
+    keeps_device: ClassVar[bool] = False
+
+    def __init__(self, name: str, target: T, shared: Shared) -> None:
+        self.name, self.target, self.shared = name, target, shared
+
+    @abstractmethod
+    def capture(self) -> Captured:
+        """The state as it is. This changes nothing."""
+
+    @abstractmethod
+    def check(self, saved: Saved, restoring: Restoring) -> Action:
+        """Note what does not fit, changing nothing. If all fits, the result applies ``saved``."""
+
+    def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """The tensors that an optimizer may hold, by the names that its state goes under."""
+        return ()
+
+    def counterparts(self, outline: Saved) -> Iterator[tuple[Any, Any]]:
+        """Pairs of a stored array and the live tensor whose shards it must take."""
+        live = self.capture()
+        yield from paired([outline.state, outline.notes], [live.state, live.notes])
+
+    def mark(self) -> Any:
+        """A small copy of the state at the start of an epoch, to be stored; None for no copy."""
+        return None
+
+    def rewind(self, mark: Any) -> None:
+        """Go back to a mark."""
+        raise NotImplementedError
+
+    def hold(self) -> Action:
+        """The result undoes what happens to the small state from now on."""
+        mark = self.mark()
+        return nothing if mark is None else lambda: self.rewind(mark)
+
+
+def paired(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
+    """The leaves that two trees have in the same places."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        for key in a:
+            if key in b:
+                yield from paired(a[key], b[key])
+    elif type(a) in (list, tuple) and type(b) in (list, tuple):
+        for x, y in zip(a, b, strict=False):
+            yield from paired(x, y)
+    else:
+        yield a, b
+
+
+def misfit(saved: Any, live: torch.Tensor) -> str | None:
+    """Why a saved value cannot be copied into a live tensor as it is."""
+    if not isinstance(saved, torch.Tensor):
+        return f"a {type(saved).__name__} in the checkpoint, a tensor now"
+    if saved.shape != live.shape:
+        return f"shape {tuple(saved.shape)} in the checkpoint, {tuple(live.shape)} now"
+    if saved.dtype != live.dtype:
+        return f"{saved.dtype} in the checkpoint, {live.dtype} now"
+    if live.is_meta:
+        return "on the meta device now, which holds no values: call to_empty() first"
+    return None
+
+
+def copy_into(live: torch.Tensor, saved: torch.Tensor) -> None:
+    with torch.inference_mode() if live.is_inference() else torch.no_grad():
+        if live.layout is torch.strided and 0 in live.stride():  # expanded: write each value once
+            index = tuple(slice(None) if stride else slice(1) for stride in live.stride())
+            live, saved = live[index], saved[index]
+        live.copy_(saved)

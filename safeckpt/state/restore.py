@@ -1,0 +1,161 @@
+"""A checkpoint into the live objects: read and verify it all, check it all, and only then apply."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from safeckpt import rng
+from safeckpt.errors import CheckpointError, MismatchError, bullets, warn
+from safeckpt.format.decode import on_cpu
+from safeckpt.format.single import StoredFile
+from safeckpt.format.stored import Stored, View
+from safeckpt.format.values import Target, decoder_for, exists
+from safeckpt.state import dtensor
+from safeckpt.state.base import Action, Adapter, Restoring, Saved
+from safeckpt.state.config import Config
+from safeckpt.state.registry import RESERVED, Registry
+
+_UNCHANGED = "Nothing was changed."
+
+
+class Restore:
+    """Making one changes nothing, and raises if the checkpoint is corrupt or does not fit."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        stored: Stored,
+        config: Config,
+        *,
+        rank: int,
+        skip: Collection[str],
+        new_hyperparameters: bool,
+        progress: bool | None,
+    ) -> None:
+        self._registry, self._where = registry, stored.location
+        if isinstance(stored, StoredFile):
+            raise MismatchError(
+                f"{self._where} is a file of safeckpt.save, not a manager's checkpoint. Read it "
+                f"with safeckpt.load or safeckpt.load_weights. {_UNCHANGED}"
+            )
+        if "config" not in skip and (changes := config.differences(stored.config)):
+            raise MismatchError(
+                f"{self._where} was saved with another config:\n{bullets(changes)}\n"
+                'Give this run a root of its own, or pass skip=["config"] to resume all the same.\n'
+                + _UNCHANGED
+            )
+        saved_size, self._size = stored.summary.world_size, len(registry.ranks or [0])
+        view = View(stored, rank % saved_size)
+        self._skipped = _skipped(registry, view, skip)
+        adapters = self._chosen(view)
+        self._restoring = Restoring(
+            new_hyperparameters,
+            rng.derive_seed(stored.summary.body.xxh3, rank) if rank >= saved_size else None,
+            frozenset(stored.body.per_rank),
+            resized=saved_size != self._size,
+        )
+        nodes = {a.name: (view.objects[a.name].state, view.objects[a.name].notes) for a in adapters}
+        targets = self._targets(view, adapters, nodes) if dtensor.in_use() else {}
+        decoder = decoder_for(view, map(list, nodes.values()), targets, progress)
+        self._actions: list[tuple[Adapter[Any], Action]] = []
+        for adapter in adapters:
+            place = self._place if adapter.keeps_device else on_cpu
+            saved = Saved(*(decoder.decode(node, place) for node in nodes[adapter.name]))
+            with self._blaming(adapter, _UNCHANGED):
+                self._actions.append((adapter, adapter.check(saved, self._restoring)))
+        self._refuse(self._restoring.problems)
+
+    def _chosen(self, view: View) -> list[Adapter[Any]]:
+        live, problems = self._registry.adapters, []
+        for name in {**view.objects, **live}:
+            if name in self._skipped:
+                continue
+            if name not in live or name not in view.objects:
+                problems.append(
+                    f"{name}: only in the {'manager' if name in live else 'checkpoint'}"
+                )
+            elif (kind := view.objects[name].kind) != live[name].kind:
+                problems.append(f"{name}: a {kind} in the checkpoint, a {live[name].kind} now")
+        self._refuse(problems)
+        return [adapter for name, adapter in live.items() if name not in self._skipped]
+
+    def _targets(
+        self, view: View, adapters: list[Adapter[Any]], nodes: dict[str, tuple[Any, Any]]
+    ) -> dict[str, Target]:
+        targets: dict[str, Target] = {}
+        for adapter in adapters:
+            outline = Saved(*map(view.outline, nodes[adapter.name]))
+            with self._blaming(adapter, _UNCHANGED):
+                targets = dtensor.targets(adapter.counterparts(outline)) | targets
+        return targets
+
+    def _place(self, tensor: torch.Tensor, saved: torch.device) -> torch.Tensor:
+        """On the saved device; on the current one for a rank, or where the saved one is gone."""
+        if self._size == 1 and exists(saved):
+            return tensor.to(saved)
+        return tensor.to(saved.type) if exists(torch.device(saved.type)) else tensor
+
+    def _refuse(self, problems: list[str]) -> None:
+        if problems:
+            raise MismatchError(
+                f"{self._where} does not fit the live objects:\n{bullets(problems)}\n"
+                "Build them as that run did, name those to leave as they are in skip=[...], or "
+                f"take the weights alone with safeckpt.load_weights.\n{_UNCHANGED}"
+            )
+
+    @contextlib.contextmanager
+    def _blaming(self, adapter: Adapter[Any], outcome: str) -> Iterator[None]:
+        try:
+            yield
+        except (CheckpointError, Warning, OSError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise MismatchError(
+                f"{adapter.name} does not take its state from {self._where}: "
+                f"{type(error).__name__}: {error}\n"
+                f'Pass skip=["{adapter.name}"] to leave it as it is. {outcome}'
+            ) from error
+
+    def warn(self) -> None:
+        for notice in self._restoring.notices:
+            warn(notice)
+        if overruled := self._restoring.overruled:
+            warn(
+                f"The script's settings differ from those that {self._where} was built with, and "
+                f"the checkpoint's hold:\n{bullets(overruled)}\n"
+                "Pass new_hyperparameters=True to restore() to go on with the script's."
+            )
+
+    def apply(self) -> None:
+        self._registry.forget_replay()
+        self._registry.skipped = self._skipped
+        kept = rng.get_global_state() if "rng" in self._skipped else None
+        # Users' own objects first: theirs is the only state that could not be checked.
+        self._actions.sort(key=lambda pair: pair[0].kind != "stateful")
+        done: list[str] = []
+        while self._actions:
+            adapter, action = self._actions.pop(0)  # which frees its tensors
+            outcome = (
+                f"Restored before it: {', '.join(done)}." if done else "Nothing else was changed."
+            )
+            with self._blaming(adapter, outcome):
+                action()
+            done.append(adapter.name)
+        if kept is not None:
+            rng.set_global_state(kept)
+
+
+def _skipped(registry: Registry, view: View, skip: Collection[str]) -> set[str]:
+    """The objects that ``skip`` names, with those inside them."""
+    known = [*registry.adapters, *view.objects, *RESERVED]
+    if unknown := [name for name in skip if name not in known]:
+        raise MismatchError(
+            f"skip names {unknown[0]!r}, which neither the manager nor the checkpoint has. "
+            f"They have: {', '.join(dict.fromkeys(known))}. {_UNCHANGED}"
+        )
+    skipped = {*skip, *view.with_members(name for name in skip if name in view.objects)}
+    for name in skip:
+        skipped.update(getattr(registry.adapters.get(name), "members", ()))
+    return skipped

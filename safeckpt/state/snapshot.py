@@ -1,0 +1,73 @@
+"""The whole state, encoded: trees, and payloads that still point at the live tensors."""
+
+from dataclasses import dataclass, field
+
+from safeckpt import rng
+from safeckpt.format.encode import StateEncoder, TensorPayload
+from safeckpt.format.manifest import StoredObject
+from safeckpt.state.base import Captured
+from safeckpt.state.dtensor import Unsharder
+from safeckpt.state.guard import check_finite
+from safeckpt.state.loader import LoaderAdapter
+from safeckpt.state.registry import Registry
+
+
+@dataclass
+class Snapshot:
+    objects: dict[str, StoredObject] = field(default_factory=dict)
+    payloads: dict[str, TensorPayload] = field(default_factory=dict)
+    #: For each payload, the first object that holds it.
+    owners: dict[str, str] = field(default_factory=dict)
+    #: The payloads that are parameters, and whether each is trainable.
+    parameters: dict[str, bool] = field(default_factory=dict)
+    #: The payloads that may hold no NaN, and whether each may hold no infinity either.
+    guarded: dict[str, bool] = field(default_factory=dict)
+    #: The optimizers that hold no parameter of anything else.
+    strays: list[str] = field(default_factory=list)
+    optimizer_steps: int = 0
+
+    def check_finite(self) -> None:
+        check_finite((k, self.payloads[k].tensor, strict) for k, strict in self.guarded.items())
+
+
+def take_snapshot(registry: Registry, *, stopping: bool = False) -> Snapshot:
+    registry.settle()
+    for loader in registry.of(LoaderAdapter):
+        loader.stopping = stopping
+    random_state = rng.get_global_state()
+    try:
+        captured = {name: a.capture() for name, a in registry.adapters.items() if name != "rng"}
+    finally:  # someone's state_dict() may draw from it, and saving must change nothing
+        rng.set_global_state(random_state)
+    captured["rng"] = Captured(random_state)
+
+    encoder = StateEncoder(Unsharder(registry.ranks))
+    snapshot = Snapshot(payloads=encoder.payloads, optimizer_steps=registry.gradients.steps)
+    for name, each in captured.items():
+        kind = registry.adapters[name].kind
+        state = encoder.encode(each.state, name, (name,))
+        _note_uses(snapshot, name, each, encoder, each.refuse)
+        notes = encoder.encode(each.notes, name, (name, "~"))
+        _note_uses(snapshot, name, each, encoder, "nothing")
+        snapshot.objects[name] = StoredObject(kind=kind, state=state, notes=notes)
+        if kind == "optimizer":
+            held = sum(len(group["params"]) for group in each.state["param_groups"])
+            loose = [p.name for value, p in encoder.uses if id(value) in each.parameters]
+            if held and held == sum(snapshot.owners[payload] == name for payload in loose):
+                snapshot.strays.append(name)
+    return snapshot
+
+
+def _note_uses(
+    snapshot: Snapshot, name: str, captured: Captured, encoder: StateEncoder, refuse: str
+) -> None:
+    parameters, guarded = snapshot.parameters, snapshot.guarded
+    for value, payload in encoder.uses:
+        snapshot.owners.setdefault(payload.name, name)
+        trainable = captured.parameters.get(id(value))
+        if trainable is not None:
+            parameters[payload.name] = trainable or parameters.get(payload.name, False)
+        if trainable is not None or refuse == "nonfinite":
+            guarded[payload.name] = True
+        elif refuse == "nan":
+            guarded.setdefault(payload.name, False)
