@@ -154,6 +154,7 @@ class Search:
         catalog = self.catalog
         while True:  # listed anew each time, since a writer's retention may be at work
             names = catalog.survey()[0]
+            name: Name | None
             if self.which == "best":
                 name = self._best(names)
             elif self.which == "latest":

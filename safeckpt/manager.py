@@ -188,7 +188,7 @@ class CheckpointManager:
         return Root(*locate(which, self._storage_options if fits else None))
 
     def step(self) -> None:
-        """Call this last in a step. It counts the step, and saves if that is due or a signal came."""
+        """Call this last in a step. It counts, and saves if that is due or a signal came."""
         self.global_step = step = self.global_step + 1
         self._has_stepped = True
         schedule = self._schedule

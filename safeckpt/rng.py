@@ -89,8 +89,8 @@ def set_global_state(state: dict[str, Any]) -> None:
     """
     random.setstate(state["python"])
     kind = state["numpy"]["bit_generator"]
-    if type(np.random.get_bit_generator()).__name__ != kind:
-        np.random.set_bit_generator(_BIT_GENERATORS[kind]())
+    if type(np.random.mtrand.get_bit_generator()).__name__ != kind:
+        np.random.mtrand.set_bit_generator(_BIT_GENERATORS[kind]())
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     in_use = _accelerators_in_use()

@@ -53,9 +53,9 @@ class History:
             )
         if idle_loaders:
             self._once(
-                f"Steps were taken, but {' or '.join(idle_loaders)} was never iterated, so a resume "
-                "will not continue the data. Register the loader that the loop uses: something "
-                "like Accelerate's prepare() may have replaced it."
+                f"Steps were taken, but {' or '.join(idle_loaders)} was never iterated, so a "
+                "resume will not continue the data. Register the loader that the loop uses: "
+                "something like Accelerate's prepare() may have replaced it."
             )
 
     def record(self, snapshot: Snapshot, step: int) -> None:

@@ -43,7 +43,7 @@ class Donors:
         return None
 
     def _is_sound(self, copy: _Copy) -> bool:
-        """A link shares any damage, so a local file is read back. A download would cost too much."""
+        """A link shares any damage, so a local file is read back. A download would cost more."""
         try:
             check_files([copy.file])
             if self._root.is_local:

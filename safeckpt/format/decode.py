@@ -72,7 +72,7 @@ class StateDecoder(TreeDecoder):
             return kind(from_base64(content) if type(content) is str else self._bytes(content))
         if tag == "numpy.text":
             text = self.value(content)
-            return {str: np.str_, bytes: np.bytes_}[type(text)](text)
+            return np.str_(text) if type(text) is str else np.bytes_(b"" + text)
         if tag == "numpy.scalar":
             (scalar,) = np.frombuffer(bytearray(from_base64(content[1])), self._dtype(content[0]))
             return scalar
@@ -153,14 +153,14 @@ class StateDecoder(TreeDecoder):
 
     def _assembled(self, content: Any) -> torch.Tensor:
         layout = content["layout"]
-        parts = {name: self._dense(part) for name, part in content["parts"].items()}
+        parts: dict[str, Any] = {name: self._dense(part) for name, part in content["parts"].items()}
         with warnings.catch_warnings():  # torch calls some of these beta, or deprecated
             warnings.simplefilter("ignore")
             if layout == "nested":
                 return torch.nested.nested_tensor(list(parts.values()))
             if layout == "jagged":
                 return torch.nested.nested_tensor_from_jagged(**parts, jagged_dim=content["axis"])
-            values = parts["values"]
+            values: torch.Tensor = parts["values"]
             if layout == "mkldnn":
                 return values.to_mkldnn()
             if layout == "quantized" and "axis" in content:

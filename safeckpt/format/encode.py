@@ -225,5 +225,6 @@ def _constant(value: object) -> str:
 
 def _dense_order(tensor: torch.Tensor) -> list[int] | None:
     """The dimensions from outermost to innermost, if the tensor is a permuted contiguous one."""
-    order = sorted(range(tensor.ndim), key=lambda dimension: -tensor.stride(dimension))
+    strides = tensor.stride()
+    order = sorted(range(tensor.ndim), key=lambda dimension: -strides[dimension])
     return order if tensor.permute(order).is_contiguous() else None

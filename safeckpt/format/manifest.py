@@ -150,7 +150,7 @@ class Body(Table):
 
 def _versions() -> dict[str, str]:
     loaded = {name: sys.modules[name] for name in ("torch", "numpy") if name in sys.modules}
-    libraries = {name: str(module.__version__) for name, module in loaded.items()}
+    libraries: dict[str, str] = {name: str(module.__version__) for name, module in loaded.items()}
     return {"safeckpt": __version__, "python": platform.python_version(), **libraries}
 
 

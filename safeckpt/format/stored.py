@@ -60,7 +60,7 @@ class Stored:
     """A checkpoint directory. Making one reads the summary; the rest is read when needed."""
 
     def __init__(self, source: Source, path: str, known: tuple[Summary, int] | None = None) -> None:
-        """``known`` is the summary and the manifest's size, for a caller that has just written it."""
+        """``known`` is the summary and the manifest's size, for whoever has just written it."""
         self.source, self.path = source, path
         self.location = source.describe(path)
         self._ranks: dict[int, Part] = {}

@@ -144,7 +144,8 @@ class TreeDecoder:
 
 def references(node: Any, tag: str = "tensor") -> list[str]:
     """The names that a tree refers to with ``tag``, in order, each once."""
-    names, waiting = {}, [node]
+    names: dict[str, None] = {}
+    waiting = [node]
     while waiting:
         node = waiting.pop()
         if type(node) is list:
@@ -210,7 +211,7 @@ def _defaults(encoder: TreeEncoder, value: "defaultdict[Any, Any]") -> Any:
     for name, factory in _FACTORIES.items():
         if value.default_factory is factory:
             return {"defaultdict": {"factory": name, "items": encoder.pairs(value)}}
-    encoder.refuse(value, "Its default_factory is code: convert it to a plain dict.")
+    return encoder.refuse(value, "Its default_factory is code: convert it to a plain dict.")
 
 
 def _clock(encoder: TreeEncoder, value: dt.datetime | dt.time) -> Any:

@@ -83,11 +83,12 @@ class ContainerAdapter(Adapter[Any]):
             copy_into(live, saved)
         elif type(live) is type(saved) is np.ndarray and _takes(live, saved):
             live[...] = saved
-        elif type(live) is type(saved) is set or (
-            type(live) is type(saved) is deque and live.maxlen == saved.maxlen
-        ):
+        elif type(live) is type(saved) is set:
             live.clear()
-            (live.update if type(live) is set else live.extend)(saved)
+            live.update(saved)
+        elif type(live) is type(saved) is deque and live.maxlen == saved.maxlen:
+            live.clear()
+            live.extend(saved)
         else:
             return saved
         done.add(id(live))

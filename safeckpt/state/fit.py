@@ -18,7 +18,7 @@ UNEXPECTED = "only in the checkpoint"
 def misfits(module: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
     """The keys that would not load as they are, each with the reason."""
     found = dict.fromkeys((key for key in saved if key not in live), UNEXPECTED)
-    casts = {}
+    casts: dict[str, str] = {}
     for key, value in live.items():
         if key not in saved:
             found[key] = MISSING

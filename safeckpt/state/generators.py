@@ -66,4 +66,4 @@ def _check_numpy(state: Any) -> None:
     if isinstance(state, dict) and state["bit_generator"] == "MT19937":
         if not 0 <= state["state"]["pos"] <= len(state["state"]["key"]):
             raise ValueError("the position is outside the key")
-        np.random.MT19937(0).state = state
+        rng.set_state(np.random.Generator(np.random.MT19937(0)), state)

@@ -32,7 +32,9 @@ def check_finite(tensors: Iterable[tuple[str, torch.Tensor, bool]]) -> None:
         for key, totals in sums.items():  # one wait for each device
             clear = torch.stack(totals).isfinite().tolist()
             suspects += [item for item, fine in zip(summed[key], clear, strict=True) if not fine]
-        faults = [f"{name}: {found}" for name, *rest in suspects if (found := _fault(*rest))]
+        faults = [
+            f"{name}: {found}" for name, t, strict in suspects if (found := _fault(t, strict))
+        ]
     if faults:
         raise NonFiniteError(
             f"The state is not finite, so it was not saved:\n{bullets(faults)}\n"

@@ -54,7 +54,8 @@ class ModuleAdapter(Adapter[nn.Module]):
         with unwrapped(self.target, self.name) as module:
             live = module.state_dict()
             named = dict(module.named_parameters(remove_duplicate=False))
-            lazy = {key: live[key] for key in notes["uninitialized"] if is_lazy(live.get(key))}
+            lazy = {key: live[key] for key in notes["uninitialized"] if key in live}
+            lazy = {key: value for key, value in lazy.items() if is_lazy(value)}
             state.update(lazy)
             found = misfits(module, live, state)
         gradients = notes["gradients"]

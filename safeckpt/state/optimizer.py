@@ -50,7 +50,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
         """The registered parameters, and by position this optimizer's others."""
         registered = self.shared.parameters()
         known = set(map(id, registered.values()))
-        loose = {}
+        loose: dict[str, torch.Tensor] = {}
         for index, group in enumerate(self.target.param_groups):
             others = [tensor for tensor in group["params"] if id(tensor) not in known]
             loose |= {f"#{index}.{at}": tensor for at, tensor in enumerate(others)}
@@ -60,13 +60,14 @@ class OptimizerAdapter(Adapter[Optimizer]):
         registered, loose = self._tensors()
         names = {id(tensor): name for name, tensor in reversed((registered | loose).items())}
         state = self.target.state_dict()
-        by_index, groups = {}, []
+        by_index: dict[int, str] = {}
+        groups = []
         for packed, group in zip(state["param_groups"], self.target.param_groups, strict=True):
             members = [names[id(tensor)] for tensor in group["params"]]
             by_index.update(zip(packed["params"], members, strict=True))
             groups.append({**packed, "params": members})
         by_name = {by_index.get(key, key): value for key, value in state["state"].items()}
-        notes = {
+        notes: dict[str, Any] = {
             "type": type(self.target).__name__,
             "built": self._built,
             "parameters": {name: tensor.detach() for name, tensor in loose.items()},
@@ -204,7 +205,8 @@ class OptimizerAdapter(Adapter[Optimizer]):
 
         by_id = {id(tensors[k]): value for k, value in state["state"].items() if k in tensors}
         values = {key: value for key, value in state["state"].items() if key not in tensors}
-        before, packed, parameters = list(optimizer.param_groups), [], []
+        before, packed = list(optimizer.param_groups), []
+        parameters: list[torch.Tensor] = []
         for live, group in zip(before, groups, strict=True):
             indices = list(range(len(parameters), len(parameters) + len(live["params"])))
             # A key that the script's group has and the saved one lacks is of a newer library.

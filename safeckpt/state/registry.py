@@ -39,7 +39,15 @@ _BY_TYPE: list[tuple[Any, type[Adapter[Any]]]] = [
 ]
 # Modules come first, so that tied tensors go under their names, and optimizers before the
 # schedulers that follow their groups. Random state is last: restoring the rest may draw from it.
-_ORDER = ("module", "tensor", "stateful", "optimizer", "scheduler", "scaler", "container")
+_ORDER: tuple[str, ...] = (
+    "module",
+    "tensor",
+    "stateful",
+    "optimizer",
+    "scheduler",
+    "scaler",
+    "container",
+)
 _ORDER += ("loader", "generator", "rng")
 
 
