@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from safeckpt.data.passes import Passes, Ticket
 from safeckpt.data.places import Body, Pass, Place
 from safeckpt.errors import warn
@@ -19,6 +21,8 @@ class Epochs:
         self._turn = 0  # of the next iter() in this epoch; behind `body.turns` in a replay
         self._inner: Pass | None = None  # the restored pass that ends the replay
         self._undo: Callable[[], None] | None = None
+        self._latest: tuple[Ticket, bool] | None = None  # of this epoch; whether under no_grad
+        self._runs = 0
 
     def capture(self, *, stopping: bool) -> dict[str, Any]:
         passes = self.passes
@@ -47,49 +51,59 @@ class Epochs:
             self._turn, self._inner, self._used = passes.body.turns, None, True
             passes.group.restored.clear()
 
-    def begin(self, ticket: Ticket) -> None:
+    def begin(self, ticket: Ticket) -> Pass:
         """Give an iterator its pass."""
         passes, body = self.passes, self.passes.body
         if body is None:
-            passes.begin(ticket)
-            return
+            return passes.begin(ticket)
         passes.group.above = False
-        # In a replay, each iter() gets the turn that it had before: a peek stays a peek.
-        counted = self._inner is not None and ticket.key is None
-        fitting = (
-            one
-            for one in passes.pending
-            if not counted or one.turn == self._turn or one.epoch != body.epoch
-        )
-        one = next(fitting, None) or Pass(body.epoch, self._turn)
+        one = self._restored_pass(ticket, body)
+        if one is None:
+            self._count_look(body)
+            one = Pass(body.epoch, self._turn)
         passes.give(ticket, one)
         passes.next_epoch = body.epoch + 1
+        self._latest = ticket, not torch.is_grad_enabled()
+        if one.epoch == body.epoch:
+            self._turn = max(self._turn, one.turn + 1)
+            body.turns = max(body.turns, self._turn)
         if one is self._inner:
             self._end_replay()
-            self._turn = max(body.turns, one.turn + 1)
-        else:
-            self._turn = max(self._turn, one.turn + 1)
-        body.turns = max(body.turns, self._turn)
+            self._turn = body.turns
+        return one
+
+    def _restored_pass(self, ticket: Ticket, body: Body) -> Pass | None:
+        """The saved pass that an iterator continues, unless it only repeats a look."""
+        pending = self.passes.pending
+        if ticket.key is None and self._inner is not None and self._turn < body.above:
+            return next((one for one in pending if one.key == (body.epoch, self._turn)), None)
+        return pending[0] if pending else None
+
+    def _count_look(self, body: Body) -> None:
+        """A peek or a pass under ``no_grad``, at the top of an epoch, was not its inner loop."""
+        if self._latest is None or body.above != self._turn - 1:
+            return
+        ticket, without_grad = self._latest
+        if without_grad or (ticket.held and ticket.held.position <= 1 and not ticket.ended):
+            body.above += 1
 
     def run(self, count: int) -> Iterator[int]:
         passes = self.passes
         if passes.body is not None:
             self._stop()
         self._return_siblings()
-        self._used, me = True, object()
-        self._runner = me
-        while True:
-            passes.jump(self._anchor)
-            if self._anchor.epoch >= count:
-                return
+        self._used = True
+        run = self._runs = self._runs + 1
+        passes.jump(self._anchor)
+        while self._anchor.epoch < count:
             self._enter(self._anchor)
             try:
                 yield self._anchor.epoch
             except BaseException:  # GeneratorExit: a break, a return or an error
-                if self._runner is me:
+                if run == self._runs:
                     self._stop()
                 raise
-            if self._runner is not me:
+            if run != self._runs:  # a later call has taken over
                 return
             self._leave()
 
@@ -101,21 +115,22 @@ class Epochs:
         """Undo what the script did to other loaders on its way here: it had done so before."""
         group = self.passes.group
         for other in self._siblings():
-            place = group.restored.get(other) if self._used else None
-            if place is not None and other.resting is not place:
-                other.jump(place, adopt=True)
+            other.dropped = None  # a peek says nothing about where the loop caps its passes
+            if self._used and other in group.restored:
+                other.jump(group.restored[other], adopt=True)
         group.restored.clear()
 
     def _enter(self, place: Place) -> None:
         passes, group = self.passes, self.passes.group
         passes.body = replace(place.body or Body(place.epoch, None))
         passes.next_epoch = place.epoch + bool(place.passes)
-        passes.resting = None
-        self._turn, self._inner = 0, passes.pending[-1] if passes.pending else None
+        passes.resting = passes.rewound = None
+        self._turn, self._latest = 0, None
+        self._inner = passes.pending[-1] if passes.pending else None
         group.above = self._inner is None
         if self._inner is not None and place.body is None:  # saved from another kind of loop
             del passes.pending[:-1]
-        elif place.body is None or not place.passes:
+        elif place.body is None:
             self._mark(passes.body)
         elif place.body.mark is not None and not group.replaying:
             self._replay(place.body.mark)
@@ -129,20 +144,16 @@ class Epochs:
                 other.resting = replace(other.resting, marked=other.marked)
 
     def _replay(self, mark: Any) -> None:
-        group = self.passes.group
-        places = {other: other.where() for other in self._siblings()}
+        group, siblings = self.passes.group, self._siblings()
         undo = group.host.replay(mark)
-        for other in places:
-            other.next_epoch, other.rewound = other.marked, True
+        for other in siblings:
+            other.rewound, other.next_epoch = other.where(), other.marked
 
         def undo_all() -> None:
             group.replaying = False
-            for other, place in places.items():
-                if other.body is None and other.resting is not place:
-                    other.jump(place, adopt=True)
-                elif other.body is None:
-                    other.next_epoch = place.next_epoch
-                other.rewound = False
+            for other in siblings:
+                if other.rewound is not None:  # unless its own epochs() has begun since
+                    other.jump(other.rewound, adopt=True)
             undo()
 
         self._undo, group.replaying = undo_all, True
@@ -158,15 +169,18 @@ class Epochs:
         assert body is not None
         if self._inner is not None and self._turn:
             warn(
-                f"Epoch {body.epoch} was saved in its pass number {self._inner.turn + 1} over the "
-                f"loader, but made only {self._turn} on resume, so it did not resume exactly. "
-                "Above the inner loop, iterate the loader equally often in every run."
+                f"Epoch {body.epoch} ended on resume before the pass that it was saved in, so it "
+                f"did not resume exactly: it had looked at the loader {body.above} times above "
+                "its inner loop, and now less often. Do that equally often in every run."
             )
         self._end_replay()
         for member in passes.group.members:
             member.settle()
-        # Resting means that a rollback came last, and the loop goes on from there.
-        self._anchor = passes.resting or Place(body.epoch + 1, cut=passes.cut)
+        if passes.resting is None:
+            self._anchor = passes.resting = Place(body.epoch + 1, cut=passes.cut)
+            passes.next_epoch, passes.pending = body.epoch + 1, []
+        else:  # a rollback came last, and the loop goes on from there
+            self._anchor = passes.resting
         self._close()
 
     def _stop(self) -> None:

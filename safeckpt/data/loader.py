@@ -1,10 +1,8 @@
 """A ``torch.utils.data.DataLoader`` that resumes exactly."""
 
-import copy
 import operator
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,17 +10,22 @@ from torch.utils import data
 
 from safeckpt import rng
 from safeckpt.data import mapped, sampling, streamed
+from safeckpt.data.drift import Drift
 from safeckpt.data.epochs import Epochs
 from safeckpt.data.fingerprint import digest_of, fingerprint
 from safeckpt.data.host import Host, RandomStateHost
-from safeckpt.data.passes import Group, Passes, Ticket, group_of
+from safeckpt.data.iterator import LoaderIterator
+from safeckpt.data.passes import Group, Passes, group_of
 from safeckpt.data.persistent import Pool
-from safeckpt.data.places import Pass, Place
+from safeckpt.data.places import Pass
 from safeckpt.data.plan import Plan
-from safeckpt.errors import DataChangedWarning, FormatVersionError, MismatchError, warn
+from safeckpt.data.reach import is_hugging_face
+from safeckpt.data.state import START_OVER, VERSION, forget_drift, from_saved, passes_of, to_saved
+from safeckpt.errors import DataChangedWarning, MismatchError, warn
+
+Batches: TypeAlias = mapped.MapPass | streamed.StreamPass
 
 _T_co = TypeVar("_T_co", covariant=True)
-_VERSION = 1
 _CARRIED_OVER = (
     "num_workers",
     "collate_fn",
@@ -106,13 +109,17 @@ class DataLoader(data.DataLoader[_T_co]):
             seed = int(torch.randint(2**63 - 1, (), generator=generator, device=device))
         self._seed = _integer("seed", seed)
         self._iterable = isinstance(dataset, data.IterableDataset)
-        common = (
-            streamed.common_generators(dataset)
-            if self._iterable
-            else sampling.common_generators(self)
-        )
-        self._origin = digest_of([rng.get_state(found.value) for found in common])
+        if self._iterable:
+            common = streamed.common_generators(dataset)
+            drifting: list[Any] = [] if num_workers or is_hugging_face(dataset) else [dataset]
+        else:
+            common = sampling.generators(self) if sampling.shard_of(self) else []
+            drifting = sampling.custom_samplers(self)
+        self._built_generators = digest_of([rng.get_state(found.value) for found in common])
         self._built_length = None if self._iterable else mapped.length_of(dataset)
+        self._common_seed: int | None = None
+        self._drift = Drift(drifting, dataset)
+        self._restored_drift: dict[str, bytes] | None = None
         self._wants_fingerprint = fingerprint
         self._fingerprint: str | None = None
         self._ranks: tuple[int, int] | None = None
@@ -160,12 +167,15 @@ class DataLoader(data.DataLoader[_T_co]):
         """
         n = _integer("The number of epochs", n)
         self._take_fingerprint()
+        if self._restored_drift is not None:  # a peek since the restore must leave no trace
+            self._drift.apply(self._restored_drift)
+            self._restored_drift = None
         return self._epochs.run(n)
 
-    def __iter__(self) -> "_Iterator":  # type: ignore[override]
+    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         self._take_fingerprint()
         self._iterated = True
-        return _Iterator(self)
+        return LoaderIterator(self)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, as plain data."""
@@ -174,7 +184,7 @@ class DataLoader(data.DataLoader[_T_co]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to a saved position. The next pass continues the saved one."""
         self._check(state_dict)
-        state = copy.deepcopy(dict(state_dict))
+        state = from_saved(state_dict)
         self._take_fingerprint()
         # An iterable gives each rank other samples in a world of another size.
         comparable = not self._iterable or state["world_size"] == self._world()[1]
@@ -186,8 +196,12 @@ class DataLoader(data.DataLoader[_T_co]):
                 "unseeded split, or changed files. If the change is meant, pass fingerprint=False.",
                 DataChangedWarning,
             )
-        self._seed, self._origin = state["seed"], state["origin"]
-        self._convert_snapshots(state, pickle.dumps)
+        self._seed, self._common_seed = state["seed"], state["common_seed"]
+        if state["built_digest"] != self._drift.digest:
+            forget_drift(state)
+        self._restored_drift = state["drift"]
+        if self._restored_drift is not None:
+            self._drift.apply(self._restored_drift)
         self._epochs.load(state)
 
     def _attach(self, host: Host, rank: int, world_size: int) -> None:
@@ -200,58 +214,38 @@ class DataLoader(data.DataLoader[_T_co]):
     def _capture(self, *, stopping: bool = False) -> dict[str, Any]:
         """With ``stopping``, training is over, so a pass that the loop left is not."""
         rank, world_size = self._world()
-        state = copy.deepcopy(self._epochs.capture(stopping=stopping))
-        self._convert_snapshots(state, pickle.loads)
         place = self._passes.where(stopping=stopping)
-        return {
-            "version": _VERSION,
+        state = {
+            "version": VERSION,
             "epoch": place.epoch,
             "position": place.position,
             "seed": self._seed,
-            "origin": self._origin,
+            "common_seed": self._common(),
             "rank": rank,
             "world_size": world_size,
             "iterable": self._iterable,
             "built_length": self._built_length,
+            "built_digest": self._drift.digest,
             "fingerprint": self._fingerprint,
-            **state,
+            "drift": None if place.passes else self._drift.changes(),
+            **self._epochs.capture(stopping=stopping),
         }
+        return to_saved(state)
 
     def _check(self, state: Mapping[str, Any]) -> None:
         """Raise if the state is known not to fit, and change nothing."""
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if isinstance(version, int) and version > _VERSION and "seed" in state:
-            raise FormatVersionError(
-                f"The loader's state has version {version}, and this release reads up to "
-                f"{_VERSION}. Upgrade safeckpt."
-            )
-        if version != _VERSION or not self._capture().keys() <= state.keys():
-            raise MismatchError(
-                "The saved state is not that of a safeckpt.DataLoader. Restore with this "
-                "loader's name in skip=[...] to start its epochs over."
-            )
-        for tree in filter(None, (state["place"], state["anchor"])):
-            for one in Place.from_tree(tree).passes:
-                self._check_pass(one, state)
-
-    def _check_pass(self, one: Pass, state: Mapping[str, Any]) -> None:
-        if one.cursor and state["iterable"] != self._iterable:
-            kinds = "a map-style", "an iterable"
-            raise MismatchError(
-                f"The loader was saved in mid-epoch over {kinds[state['iterable']]} dataset, and "
-                f"has {kinds[self._iterable]} one now. Use the same data, or restore with this "
-                "loader's name in skip=[...] to start its epochs over."
-            )
-        if self._iterable:
-            streamed.check_layout(one, self.num_workers, self._world()[1])
-        elif self._built_length != state["built_length"]:
-            # Otherwise the loop may yet resize the dataset, as it did before: the pass checks.
-            mapped.check_length(one, mapped.length_of(self.dataset))
-
-    def _convert_snapshots(self, state: dict[str, Any], convert: Callable[[Any], Any]) -> None:
-        if self._iterable:
-            streamed.convert_snapshots(state["place"], convert)
-            streamed.convert_snapshots(state["anchor"], convert)
+        for one in passes_of(state):
+            if one.cursor and state["iterable"] != self._iterable:
+                kinds = "a map-style", "an iterable"
+                raise MismatchError(
+                    f"The loader was saved in mid-epoch over {kinds[state['iterable']]} dataset, "
+                    f"and has {kinds[self._iterable]} one now. Use the same data, or {START_OVER}"
+                )
+            if self._iterable:
+                streamed.check_layout(one, self.num_workers, self._world()[1])
+            elif self._built_length != state["built_length"]:
+                # Otherwise the loop may yet resize the dataset, as it did before: the pass checks.
+                mapped.check_length(one, mapped.length_of(self.dataset))
 
     def _take_fingerprint(self) -> None:
         if self._wants_fingerprint:
@@ -263,57 +257,24 @@ class DataLoader(data.DataLoader[_T_co]):
             return dist.get_rank(), dist.get_world_size()
         return self._ranks or (0, 1)
 
-    def _open(self, one: Pass) -> mapped.MapPass | streamed.StreamPass:
-        plan = Plan.of(self._seed, self._origin, one.key, *self._world())
+    def _common(self) -> int:
+        """A seed on which the ranks agree, though each may have drawn its own."""
+        if self._common_seed is not None:
+            return self._common_seed
+        _, shards = (not self._iterable and sampling.shard_of(self)) or (0, 1)
+        return self._built_generators if max(shards, self._world()[1]) > 1 else self._seed
+
+    def _open(self, one: Pass) -> Batches:
+        rank, world_size = self._world()
+        seed = rng.derive_seed(self._seed, *one.key, rank)
+        plan = Plan(one.epoch, world_size, seed, rng.derive_seed(self._common(), *one.key))
+        if one.drift is None:
+            one.drift = self._drift.changes()
+        else:
+            self._drift.apply(one.drift)
         if self._iterable:
             return streamed.StreamPass(self, one, plan)
         return mapped.MapPass(self, one, plan, self._pool)
-
-
-class _Iterator:
-    """Follows its loader: after a restore it goes on from the restored position."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader, self._ticket = loader, Ticket()
-        self._pass: Pass | None = None
-        self._batches: mapped.MapPass | streamed.StreamPass | None = None
-        self._ended = False
-        loader._epochs.begin(self._ticket)
-        one = self._ticket.held
-        if one is not None and not one.position:  # a resumed pass may yet be exchanged
-            self._open(one)
-
-    def __iter__(self) -> "_Iterator":
-        return self
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __next__(self) -> Any:
-        if self._ended:
-            raise StopIteration
-        passes, ticket = self._loader._passes, self._ticket
-        if ticket.held is None:
-            self._loader._epochs.begin(ticket)
-        one = ticket.held
-        assert one is not None
-        batches = self._batches if one is self._pass else None
-        try:
-            batch = (batches or self._open(one)).__next__()
-        except StopIteration:
-            self._batches, self._ended = None, True
-            passes.exhausted(ticket)
-            raise StopIteration from None  # a new one, whose traceback holds no workers
-        passes.advanced(ticket, one)
-        return batch
-
-    def __del__(self) -> None:
-        self._loader._passes.released(self._ticket)
-
-    def _open(self, one: Pass) -> mapped.MapPass | streamed.StreamPass:
-        self._batches = None  # the old workers go first
-        self._batches, self._pass = self._loader._open(one), one
-        return self._batches
 
 
 def _integer(name: str, value: Any) -> int:

@@ -8,9 +8,10 @@ from torch.utils.data import DataLoader
 from safeckpt.data import reach
 from safeckpt.data.persistent import Pool
 from safeckpt.data.places import Pass
-from safeckpt.data.plan import Plan
+from safeckpt.data.plan import Plan, set_dataset_epoch
 from safeckpt.data.sampling import Indices
 from safeckpt.data.seeding import Streams
+from safeckpt.data.state import START_OVER
 from safeckpt.data.workers import Reader, set_worker_info
 from safeckpt.errors import MismatchError
 from safeckpt.rng import derive_seed
@@ -64,11 +65,10 @@ class MapPass:
     """Hands out the batches of a pass, and keeps its position and cursor up to date."""
 
     def __init__(self, loader: DataLoader[Any], one: Pass, plan: Plan, pool: Pool) -> None:
-        offset = one.cursor["offset"] if one.cursor else 0
-        indices = Indices(loader, plan, one.position, offset)
+        set_dataset_epoch(loader.dataset, plan)
         self._pass, self._length = one, length_of(loader.dataset)
-        if one.cursor:
-            check_length(one, self._length)
+        check_length(one, self._length)
+        indices = Indices(loader, plan, one.position, one.cursor["offset"] if one.cursor else 0)
         tasks = _Tasks(indices, plan.seed, one.position)
         self._results = pool.run(loader, MapReader(loader), tasks, plan.seed, self)
 
@@ -90,5 +90,5 @@ def check_length(one: Pass, length: int | None) -> None:
         raise MismatchError(
             f"The loader was saved {one.position} batches into epoch {one.epoch}, over a dataset "
             f"of {one.cursor['length']} samples, and the dataset has {length} now. Use the same "
-            "data, or restore with this loader's name in skip=[...] to start its epochs over."
+            f"data, or {START_OVER}"
         )

@@ -19,6 +19,7 @@ class Ticket:
     key: tuple[int, int] | None = None  # of the pass that it had last
     began: int = 0  # the group's clock then
     idle: bool = False  # left over from an earlier epoch
+    ended: bool = False
 
 
 class Group:
@@ -55,8 +56,10 @@ class Passes:
         self.marked = 0
         self.body: Body | None = None  # while this loader's epochs() is in one
         self.resting: Place | None = Place()  # where it was put or stopped, until it moves on
-        self.rewound = False  # while the code above another loader's inner loop runs again
+        # Its true place, while the code above another loader's inner loop runs again.
+        self.rewound: Place | None = None
         self.only_peeked = True
+        self.read_on: tuple[int, int] | None = None  # the last pass to give more than one batch
 
     def join(self, group: Group) -> None:
         self.group.members.remove(self)
@@ -67,20 +70,18 @@ class Passes:
 
     def where(self, *, stopping: bool = False) -> Place:
         """Where a save made now would resume."""
-        if self.resting is not None:
-            return self.resting
+        if (fixed := self.rewound or self.resting) is not None:
+            return fixed
         passes = [*self.open(), *self.pending]
-        if stopping and (dropped := self.dropped) is not None:
+        if stopping and not self.pending and (dropped := self.dropped) is not None:
             # A loop that left the pass before at this very position caps every pass there.
             capped, peek = dropped.position == self.cut, passes and dropped.position <= 1
             if not capped and not peek:
                 passes.append(dropped)
         cut = self.cut if passes or self.dropped is None else self.dropped.position
         passes = sorted(map(replace, passes), key=lambda one: one.key)
-        body, next_epoch = self.body, self.next_epoch
-        if body is not None:
-            body = replace(body) if passes or not body.turns else None
-        return Place(next_epoch, passes, body, cut, self.marked)
+        body = replace(self.body) if self.body and passes else None
+        return Place(self.next_epoch, passes, body, cut, self.marked)
 
     def open(self) -> list[Pass]:
         return [one.held for one in self.tickets if one.held is not None and not one.idle]
@@ -89,7 +90,7 @@ class Passes:
         """Go to a place. With ``adopt`` its passes go to the live iterators, not to new ones."""
         self.pending = [replace(one) for one in place.passes]
         self.next_epoch, self.cut, self.marked = place.next_epoch, place.cut, place.marked
-        self.dropped, self.resting, self.rewound = None, place, False
+        self.dropped, self.resting, self.rewound = None, place, None
         keys = {one.key for one in self.pending}
         for ticket in sorted(self.tickets, key=lambda one: one.key not in keys):
             ticket.held = None
@@ -97,7 +98,7 @@ class Passes:
                 self.give(ticket, one)
         self.resting = place
 
-    def begin(self, ticket: Ticket) -> None:
+    def begin(self, ticket: Ticket) -> Pass:
         """Give an iterator its pass, where every pass is an epoch."""
         if self.group.above and not self.group.replaying and ticket.key is None:
             # The loop makes this iterator anew at the top of each epoch.
@@ -109,6 +110,7 @@ class Passes:
             one = Pass(self.next_epoch, 0)
             self.next_epoch += 1
         self.give(ticket, one)
+        return one
 
     def give(self, ticket: Ticket, one: Pass) -> None:
         self.pending = [other for other in self.pending if other is not one]
@@ -123,12 +125,14 @@ class Passes:
         ticket.idle = False
         self.dropped = self.resting = None
         if one.position > 1:
-            self.only_peeked = False
+            self.only_peeked, self.read_on = False, one.key
         if self.body is not None:
+            self.group.above = False
             for member in self.group.members:
                 member.settle()
 
     def exhausted(self, ticket: Ticket) -> None:
+        ticket.ended = True
         self.tickets.remove(ticket)
         self.group.exhausted = (ticket.began, self.group.clock)
         self.cut = self.dropped = self.resting = None
@@ -143,8 +147,11 @@ class Passes:
             return
         if self.group.exhausted == (ticket.began, self.group.clock):
             self.cut = self.dropped = None  # the longer side of a zip
-        else:
+        elif self.body or not self.dropped or not self._is_old_peek(ticket.held):
             self.dropped = ticket.held
+
+    def _is_old_peek(self, one: Pass) -> bool:
+        return one.position <= 1 and self.read_on is not None and one.key < self.read_on
 
     def settle(self) -> None:
         """The loop has gone on, so the pass that it left is over."""
@@ -154,6 +161,6 @@ class Passes:
     def _pending_for(self, ticket: Ticket) -> Pass | None:
         # A pass that later ones overtook belongs to its old iterator, if the script holds that.
         taken = {one.key for one in self.tickets if one is not ticket and one.held is None}
-        newest = max([self.next_epoch - 1, 0])
+        newest = self.next_epoch - 1
         free = [one for one in self.pending if one.key not in taken or one.epoch == newest]
         return next((one for one in free if one.key == ticket.key), free[0] if free else None)

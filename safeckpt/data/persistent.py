@@ -68,7 +68,8 @@ class Pool:
 def _is_worth_keeping(loader: DataLoader[Any]) -> bool:
     if not loader.persistent_workers or not loader.num_workers:
         return False
-    return (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork"
+    context = loader.multiprocessing_context or multiprocessing
+    return bool(context.get_start_method() != "fork")
 
 
 def _digest(loader: DataLoader[Any], reader: workers.Reader) -> bytes | None:

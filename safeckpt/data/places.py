@@ -12,6 +12,7 @@ class Pass:
     turn: int  # how many passes came before it in its epoch
     position: int = 0
     cursor: dict[str, Any] | None = None  # how far its reader got; replaced, never changed
+    drift: dict[str, Any] | None = None  # of the sampler as it began; None until it is opened
 
     @property
     def key(self) -> tuple[int, int]:
@@ -24,7 +25,8 @@ class Body:
 
     epoch: int
     mark: Any  # the host's record of how it began
-    turns: int = 0
+    turns: int = 0  # passes begun
+    above: int = 0  # how many of the first were only looks at the data, above the inner loop
 
 
 @dataclass

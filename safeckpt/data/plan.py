@@ -1,10 +1,13 @@
-"""The seeds of one pass."""
+"""The seeds of one pass, and telling samplers and datasets its epoch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
+from safeckpt.data import reach
+from safeckpt.data.seeding import Streams
 from safeckpt.rng import derive_seed
 
 
@@ -13,31 +16,45 @@ class Plan:
     epoch: int
     world_size: int
     seed: int  # of this rank
-    common_seed: int  # for generators that every rank and worker must see alike
-
-    @classmethod
-    def of(cls, seed: int, origin: int, key: tuple[int, int], rank: int, world_size: int) -> "Plan":
-        """``origin`` stands for the seed where ranks must agree: theirs may be drawn apart."""
-        common = derive_seed(origin if world_size > 1 else seed, *key, "common")
-        return cls(key[0], world_size, derive_seed(seed, *key, rank), common)
+    common_seed: int  # for what every rank and worker must see alike
 
 
-def set_epoch(target: Any, epoch: int) -> None:
-    """Call ``set_epoch`` on a sampler or dataset, or else on what it wraps."""
-    if callable(getattr(target, "set_epoch", None)):
-        target.set_epoch(epoch)
-    elif isinstance(target, ConcatDataset | ChainDataset):
-        for part in target.datasets:
-            set_epoch(part, epoch)
-    elif isinstance(target, Subset):
-        set_epoch(target.dataset, epoch)
-    elif (inner := inner_sampler(target)) is not None:
-        set_epoch(inner, epoch)
+def set_dataset_epoch(dataset: object, plan: Plan) -> None:
+    if takers := list(_takers(dataset)):
+        streams = Streams(reach.generators(dataset, "dataset"), lasting=False)
+        with streams:
+            streams.seed(derive_seed(plan.common_seed, "set_epoch"))
+            for taker in takers:
+                taker.set_epoch(plan.epoch)
 
 
-def inner_sampler(sampler: Any) -> Any:
-    for name in "batch_sampler", "sampler":
-        inner = getattr(sampler, "__dict__", {}).get(name)
-        if inner is not None and inner is not sampler:
-            return inner
-    return None
+def set_sampler_epoch(sampler: object, plan: Plan) -> None:
+    for one in chain_of(sampler):
+        if _takes_epoch(one):
+            one.set_epoch(plan.epoch)
+            return
+
+
+def chain_of(sampler: Any) -> list[Any]:
+    """A sampler and those that it wraps, outermost first."""
+    chain: list[Any] = []
+    while sampler is not None and not any(sampler is one for one in chain):
+        chain.append(sampler)
+        attributes = getattr(sampler, "__dict__", {})
+        inner = attributes.get("batch_sampler")
+        sampler = attributes.get("sampler") if inner is None else inner
+    return chain
+
+
+def _takes_epoch(target: object) -> bool:
+    return callable(getattr(target, "set_epoch", None))
+
+
+def _takers(dataset: object) -> Iterator[Any]:
+    if _takes_epoch(dataset):
+        yield dataset
+    elif isinstance(dataset, ConcatDataset | ChainDataset):
+        for part in dataset.datasets:
+            yield from _takers(part)
+    elif isinstance(dataset, Subset):
+        yield from _takers(dataset.dataset)

@@ -5,7 +5,7 @@ import logging
 import random
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,14 +28,14 @@ class Found(NamedTuple):
     holder: Any
 
 
-def reachable(root: object, path: str = "") -> Iterator[Found]:
-    """Everything that ``root`` refers to, nearest first, short of modules' globals."""
-    return _walk(deque([Found(path, root, None)]), set())
+def reachable(root: object, path: str = "", past: Iterable[object] = ()) -> Iterator[Found]:
+    """Everything that ``root`` refers to, nearest first, short of ``past`` and of modules."""
+    return _walk(deque([Found(path, root, None)]), set(map(id, past)))
 
 
-def generators(root: object, path: str = "") -> list[Found]:
+def generators(root: object, path: str = "", past: Iterable[object] = ()) -> list[Found]:
     """The generators among ``reachable``, without the global ones."""
-    return [found for found in reachable(root, path) if _is_seedable(found)]
+    return [found for found in reachable(root, path, past) if _is_seedable(found)]
 
 
 def _is_seedable(found: Found) -> bool:
@@ -47,8 +47,12 @@ def _is_seedable(found: Found) -> bool:
         and value is not random.random.__self__  # type: ignore[attr-defined]
         and value is not np.random.random.__self__  # type: ignore[attr-defined]
         # Hugging Face's shuffles have to agree between workers, and follow set_epoch already.
-        and not type(found.holder).__module__.startswith("datasets.")
+        and not is_hugging_face(found.holder)
     )
+
+
+def is_hugging_face(value: object) -> bool:
+    return type(value).__module__.startswith("datasets.")
 
 
 def _walk(queue: deque[Found], seen: set[int]) -> Iterator[Found]:
@@ -75,7 +79,7 @@ def _children(value: Any, seen: set[int]) -> Iterator[tuple[object, Any]]:
     elif issubclass(kind, list | tuple | deque | set | frozenset):
         # The base type's iterator: a subclass may load a sample for each item.
         base = next(b for b in (list, tuple, deque, set, frozenset) if issubclass(kind, b))
-        items = value if kind in (list, tuple) else list(base.__iter__(value))  # type: ignore[attr-defined]
+        items = value if kind in (list, tuple) else list(base.__iter__(value))
         if len(items) <= _LONG or _promising(items, seen):
             yield from enumerate(items)
     elif kind is types.FunctionType:

@@ -8,12 +8,13 @@ from typing import Any
 from torch.utils import data
 
 from safeckpt.data import reach
-from safeckpt.data.plan import Plan, inner_sampler, set_epoch
+from safeckpt.data.plan import Plan, chain_of, set_sampler_epoch
 from safeckpt.data.seeding import Streams
 from safeckpt.rng import derive_seed
 
 # Nobody can tell when these are read, so one swap of the streams serves many batches.
 _PURE = (
+    data.BatchSampler,
     data.SequentialSampler,
     data.RandomSampler,
     data.SubsetRandomSampler,
@@ -23,57 +24,50 @@ _PURE = (
 _READ_AHEAD = 32
 
 
-def index_source(loader: data.DataLoader[Any]) -> Any:
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+def custom_samplers(loader: data.DataLoader[Any]) -> list[Any]:
+    return [one for one in chain_of(_source(loader)) if type(one) not in _PURE]
 
 
-def shard_of(sampler: Any) -> tuple[int, int] | None:
+def shard_of(loader: data.DataLoader[Any]) -> tuple[int, int] | None:
     """The rank and the number of ranks, for a sampler that takes its share of a common order."""
-    while sampler is not None:
+    for sampler in chain_of(_source(loader)):
         rank = getattr(sampler, "rank", None)
         count = getattr(sampler, "num_replicas", getattr(sampler, "world_size", None))
         if isinstance(rank, int) and isinstance(count, int):
             return rank, count
-        sampler = inner_sampler(sampler)
     return None
 
 
-def common_generators(loader: data.DataLoader[Any]) -> list[reach.Found]:
-    source = index_source(loader)
-    return _generators(loader) if shard_of(source) else []
+def generators(loader: data.DataLoader[Any]) -> list[reach.Found]:
+    """The sampler's generators. The dataset's are no business of torch's samplers."""
+    past = [] if custom_samplers(loader) else [loader.dataset]
+    return reach.generators(_source(loader), "sampler", past)
 
 
-def _generators(loader: data.DataLoader[Any]) -> list[reach.Found]:
-    return reach.generators(index_source(loader), "sampler")
+def _source(loader: data.DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 class Indices:
     """Yields what to read for each batch, and the offset over all ranks at its end."""
 
-    def __init__(
-        self, loader: data.DataLoader[Any], plan: Plan, position: int, offset: int
-    ) -> None:
-        source = index_source(loader)
-        shard = shard_of(source)
-        self._rank, self._ranks = shard or (0, 1)
+    def __init__(self, loader: data.DataLoader[Any], plan: Plan, position: int, offset: int):
+        source, shard = _source(loader), shard_of(loader)
+        rank, self._ranks = shard or (0, 1)
         self._offset = offset
         self._batched = loader.batch_sampler is not None
         self._ready: deque[Any] = deque()
-        self._streams = Streams(_generators(loader), lasting=True)
-        plain = type(source) is data.BatchSampler
-        self._ahead = _READ_AHEAD if type(source.sampler if plain else source) in _PURE else 1
+        self._ahead = 1 if custom_samplers(loader) else _READ_AHEAD
+        self._streams = Streams(generators(loader), lasting=True)
+        # Rank r has the samples r, r + ranks, ... of the common order.
+        skip = -((rank - offset) // self._ranks)
         with self._streams:
-            self._streams.seed(derive_seed(plan.seed, "epoch"))
-            set_epoch(loader.dataset, plan.epoch)
-            self._streams.seed(plan.common_seed if shard else derive_seed(plan.seed, "sampler"))
-            set_epoch(source, plan.epoch)
-            # Rank r has the samples r, r + ranks, ... of the common order.
-            skip = -((self._rank - offset) // self._ranks)
-            if plain:
-                samples = self._samples(source.sampler, skip, source.batch_size, source.drop_last)
-                self._batches = iter(
-                    data.BatchSampler(samples, source.batch_size, source.drop_last)
-                )
+            self._streams.seed(derive_seed(plan.common_seed if shard else plan.seed, "sampler"))
+            set_sampler_epoch(source, plan)
+            if type(source) is data.BatchSampler:
+                size, drop_last = source.batch_size, source.drop_last
+                samples = self._samples(source.sampler, skip, size, drop_last)
+                self._batches = iter(data.BatchSampler(samples, size, drop_last))
             elif self._batched:
                 self._batches = _after(iter(source), skip, position)
             else:
@@ -85,8 +79,7 @@ class Indices:
     def __next__(self) -> tuple[Any, int]:
         if not self._ready:
             with self._streams:
-                batches = islice(self._batches, self._ahead)
-                self._ready.extend(batches)
+                self._ready.extend(islice(self._batches, self._ahead))
             if not self._ready:
                 raise StopIteration
         batch = self._ready.popleft()
@@ -94,14 +87,16 @@ class Indices:
         return batch, self._offset
 
     def _samples(self, sampler: Any, skip: int, size: int, drop_last: bool) -> Iterator[Any]:
-        samples = iter(sampler)
+        if type(sampler) is data.DistributedSampler and self._offset >= len(sampler.dataset):  # type: ignore[arg-type]
+            return iter(())  # all that is left is padding
+        samples: Iterator[Any] = iter(sampler)
         next(islice(samples, skip, skip), None)
-        behind = self._offset // self._ranks
-        if skip == behind or not hasattr(sampler, "__len__"):
+        fewest_skipped = self._offset // self._ranks
+        if skip == fewest_skipped or not hasattr(sampler, "__len__"):
             return samples
         # The saved world had another size, and this rank has one sample less left than others.
         # Where that is a batch less, they would wait for it for ever: so it repeats a sample.
-        most = len(sampler) - behind
+        most = len(sampler) - fewest_skipped
         if most <= 0 or (most if drop_last else most - 1) % size:
             return samples
         rest = list(samples)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from safeckpt import rng
 from safeckpt.data.reach import Found
@@ -32,13 +33,13 @@ class Streams:
         self._outer: Any = None
         self._own: Any = None
         if not guard:
-            np.random.set_bit_generator(self._bits)
+            set_bit_generator(self._bits)
 
     def __enter__(self) -> None:
         if self._guard:
             self._outer = self._take()
             if self._own is None:
-                np.random.set_bit_generator(self._bits)
+                set_bit_generator(self._bits)
             else:
                 self._put(self._own)
 
@@ -78,7 +79,7 @@ class Streams:
                 rng.set_state(generator, state["held"][path])
 
     def _take(self) -> tuple[Any, ...]:
-        bits = np.random.get_bit_generator()
+        bits = get_bit_generator()
         return (
             random.getstate(),
             bits,
@@ -90,7 +91,7 @@ class Streams:
     def _put(self, taken: tuple[Any, ...]) -> None:
         python, bits, gaussian, tensor, held = taken
         random.setstate(python)
-        np.random.set_bit_generator(bits)
+        set_bit_generator(bits)
         if gaussian is not None:
             np.random.set_state({**bits.state, "has_gauss": 1, "gauss": gaussian})
         torch.default_generator.set_state(tensor)

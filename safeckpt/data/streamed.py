@@ -14,15 +14,17 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 
 from safeckpt import rng
 from safeckpt.data import reach, workers
+from safeckpt.data.fingerprint import digest_of
 from safeckpt.data.places import Pass
-from safeckpt.data.plan import Plan, set_epoch
+from safeckpt.data.plan import Plan, set_dataset_epoch
 from safeckpt.data.seeding import Streams
+from safeckpt.data.state import START_OVER
 from safeckpt.errors import MismatchError
 
 # A large state, such as a shuffle buffer, is taken once in as many batches as it has such parts.
 _SNAPSHOT_BYTES = 8192
 _LONGEST_REPLAY = 500
-_START = {"batches": 0, "replay": 0, "snapshot": None, "ended": False}
+_START = {"batches": 0, "replay": 0, "snapshot": None, "due": 0, "ended": False}
 
 
 def common_generators(dataset: object) -> list[reach.Found]:
@@ -45,76 +47,88 @@ class StreamReader(workers.Reader):
         self._size, self._drop_last = loader.batch_size, loader.drop_last
         self._plan, self._cursors = plan, cursors
         self._stream: _Stream | None = None
+        self._collating: Streams | None = None
+        self._common: list[reach.Found] | None = None
 
     def start_worker(self, index: int) -> None:
-        # As in torch, the workers' seeds are one base seed plus their ids.
-        workers.set_worker_info("seed", (self._plan.seed >> 2) + index)
+        # A generator that worker_init_fn seeds is meant to differ between workers.
+        common = common_generators(self.dataset)
+        before = [digest_of(rng.get_state(found.value)) for found in common]
         super().start_worker(index)
+        self._common = [
+            found
+            for found, digest in zip(common, before, strict=True)
+            if digest == digest_of(rng.get_state(found.value))
+        ]
 
     def __getitem__(self, task: Any) -> Any:
-        """A worker's next batch and its cursor after that. No batch, if it ended or sits out."""
+        """A worker's next batch, if it has one, and what that changes in its cursor."""
         index, sits_out = task
         if sits_out or self._cursors[index]["ended"]:
-            return index, (), None
-        if self._stream is None:
-            self._stream = _Stream(self, self._plan, index, self._cursors[index])
-            self._collate = self._collating()
-        stream = self._stream
-        samples = stream.read(self._size or 1)
-        if not samples or (self._drop_last and len(samples) < (self._size or 1)):
+            return index, (), {}
+        stream, size = self._stream or self._start(index), self._size or 1
+        samples = stream.read(size)
+        if not samples or (self._drop_last and len(samples) < size):
             return index, (), {"ended": True}
-        with self._collate or nullcontext():
-            if self._collate:
-                self._collate.seed(rng.derive_seed(self._plan.seed, index, stream.batches))
+        with self._collating or nullcontext():
+            if self._collating:
+                self._collating.seed(rng.derive_seed(self._plan.seed, index, stream.batches))
             batch = self.collate_fn(samples if self._size else samples[0])
-        return index, (batch,), stream.news
+        news, stream.news = stream.news, {}
+        return index, (batch,), news
 
-    def _collating(self) -> Streams | None:
+    def _start(self, index: int) -> "_Stream":
         # Streams apart from the dataset's, so that reading samples again needs no collating.
-        if self.collate_fn in (default_collate, default_convert):
-            return None
-        return Streams(reach.generators(self.collate_fn, "collate_fn"), lasting=False)
+        if self.collate_fn not in (default_collate, default_convert):
+            held = reach.generators(self.collate_fn, "collate_fn")
+            self._collating = Streams(held, lasting=False)
+        common = common_generators(self.dataset) if self._common is None else self._common
+        self._stream = _Stream(self, self._plan, index, common)
+        self._stream.resume(self._cursors[index])
+        return self._stream
 
 
 class _Stream:
     """One worker's samples."""
 
-    def __init__(
-        self, reader: workers.Reader, plan: Plan, index: int, cursor: dict[str, Any]
-    ) -> None:
-        self._dataset = dataset = reader.dataset
-        self._stateful = is_stateful(dataset)
-        self._seed = rng.derive_seed(plan.seed, "worker", index)
-        self._common = common_generators(dataset)
-        held = reach.generators(dataset, "dataset")
+    def __init__(self, reader: workers.Reader, plan: Plan, index: int, common: list[reach.Found]):
+        self._dataset = reader.dataset
+        self._stateful = is_stateful(self._dataset)
+        self._seed, self._common = rng.derive_seed(plan.seed, "worker", index), common
+        held = reach.generators(self._dataset, "dataset")
         self._streams = Streams(held, lasting=True, guard=not reader.in_worker)
-        self.batches, self._replay, self._due = cursor["batches"], cursor["replay"], 0
-        self.news: dict[str, Any] = {}  # what the last read changed in the cursor
+        self._samples: Iterator[Any] = iter(())
+        self.batches = self._replay = self._due = 0
+        self.news: dict[str, Any] = {}  # changes to the cursor that nobody has collected
         with self._streams:
             self._streams.seed(self._seed)
-            for found in self._common:
+            for found in common:
                 rng.reseed(found.value, rng.derive_seed(plan.common_seed, found.path))
+
+    def resume(self, cursor: dict[str, Any]) -> None:
+        self.batches, self._replay, self._due = cursor["batches"], cursor["replay"], cursor["due"]
+        with self._streams:
             if cursor["snapshot"] is not None:
                 snapshot = pickle.loads(cursor["snapshot"])
-                self._common, self._due = [], cursor["due"]
+                self._common = []
                 self._streams.set_state(snapshot["random"])
-                dataset.load_state_dict(snapshot["dataset"])
-            self._samples: Iterator[Any] = iter(dataset)
-            if self._replay:
-                self._take(1)
-                if sum(1 for _ in islice(self._samples, self._replay - 1)) < self._replay - 1:
-                    raise MismatchError(
-                        f"The dataset ended before the {self._replay} samples that it had given "
-                        "when the loader was saved. Use the same data, or restore with this "
-                        "loader's name in skip=[...] to start its epochs over."
-                    )
+                self._dataset.load_state_dict(snapshot["dataset"])
+            self._samples = iter(self._dataset)
+            left = self._replay - len(self._take(min(self._replay, 1)))
+            if sum(1 for _ in islice(self._samples, left)) < left:
+                raise MismatchError(
+                    f"The dataset ended before the {self._replay} samples that it had given when "
+                    f"the loader was saved. Use the same data, or {START_OVER}"
+                )
 
     def read(self, size: int) -> list[Any]:
         with self._streams:
             samples = self._take(size)
+            if self._stateful and reach.is_hugging_face(self._dataset):
+                self._dataset.load_state_dict({})  # or later passes of the epoch resume too
             self.batches += 1
             self._replay += len(samples)
-            self.news = {"batches": self.batches, "replay": self._replay}
+            self.news.update(batches=self.batches, replay=self._replay)
             if len(samples) < size:
                 # Not its state: that of an exhausted dataset may mean the start of the next pass.
                 self._samples, self.news["ended"] = iter(()), True
@@ -123,7 +137,7 @@ class _Stream:
         return samples
 
     def _take(self, size: int) -> list[Any]:
-        if not self._common:
+        if not self._common or not size:
             return list(islice(self._samples, size))
         # The shards are divided once a sample has come. From here on, workers must differ.
         first = list(islice(self._samples, 1))
@@ -153,12 +167,9 @@ class StreamPass:
             "num_workers": loader.num_workers,
             "world_size": plan.world_size,
             "next": 0,
-            "workers": [_START] * readers,
+            "workers": [dict(_START) for _ in range(readers)],
         }
-        streams = Streams([], lasting=False)
-        with streams:
-            streams.seed(plan.common_seed)
-            set_epoch(loader.dataset, plan.epoch)
+        set_dataset_epoch(loader.dataset, plan)
         first = cursor["next"]
         tasks = ((number % readers, number < first) for number in count())
         reader = StreamReader(loader, plan, cursor["workers"])
@@ -168,7 +179,7 @@ class StreamPass:
         cursors = list(self._cursor["workers"])
         while not all(cursor["ended"] for cursor in cursors):
             index, batches, news = next(self._results)
-            cursors[index] = {**cursors[index], **(news or {})}
+            cursors[index] = {**cursors[index], **news}
             if batches:
                 after = {"workers": cursors, "next": (index + 1) % len(cursors)}
                 self._pass.cursor = self._cursor = {**self._cursor, **after}
@@ -184,13 +195,5 @@ def check_layout(one: Pass, num_workers: int, world_size: int) -> None:
                 f"The loader was saved {one.position} batches into epoch {one.epoch} of an "
                 f"iterable dataset with {name}={one.cursor[name]}, and has {name}={now} now. The "
                 "dataset divides its samples by that number, so finish the epoch with the old "
-                "one, or restore with this loader's name in skip=[...] to start its epochs over."
+                f"one, or {START_OVER}"
             )
-
-
-def convert_snapshots(place: dict[str, Any] | None, convert: Any) -> None:
-    """Snapshots are pickles in memory, and plain trees in a saved state."""
-    for one in place["passes"] if place else ():
-        for cursor in one["cursor"]["workers"] if one["cursor"] else ():
-            if cursor["snapshot"] is not None:
-                cursor["snapshot"] = convert(cursor["snapshot"])
