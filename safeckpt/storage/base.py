@@ -56,6 +56,10 @@ class Source(ABC):
 class Store(Source):
     """A file system that checkpoints are written to."""
 
+    #: Whether ``publish`` goes through a staged file. If it cannot rename that, it writes in place,
+    #: and a crash can leave the file torn, with the staged one beside it.
+    stages = True
+
     @abstractmethod
     def names(self, directory: str) -> list[str]:
         """The names of the files and directories right inside; none if it does not exist.

@@ -77,7 +77,17 @@ class Root:
         return sorted(filter(None, map(Name.parse, self.store.names(self.path))))
 
     def is_committed(self, name: Name) -> bool:
-        return self.store.is_file(join(self.directory(name), MANIFEST))
+        """Whether it has a manifest, other than one still short of the staged copy beside it."""
+        store, directory = self.store, self.directory(name)
+        try:
+            size = store.size(join(directory, MANIFEST))
+        except FileNotFoundError:
+            return False
+        for file in filter(_is_staged_manifest, store.names(directory) if store.stages else ()):
+            with contextlib.suppress(FileNotFoundError):
+                if size < store.size(join(directory, file)):
+                    return False
+        return True
 
     def is_unfinished(self, name: Name) -> bool:
         """Whether a directory that does not read is no checkpoint, as opposed to a corrupt one.

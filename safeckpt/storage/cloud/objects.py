@@ -40,6 +40,8 @@ def scaffold(path: str, part: str = "") -> str:
 
 
 class ObjectStore(RemoteStore):
+    stages = False
+
     protocols: ClassVar[tuple[str, ...]]
     #: The fsspec package that serves them, and our extra that installs it.
     package: ClassVar[str]
