@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -76,6 +77,10 @@ def manager(**options):
 
 def pid_loader(kind="safeckpt", *, stick_at=None, num_workers=2, **options):
     arguments = {"batch_size": None, "num_workers": num_workers, **options}
+    if kind == "torchdata":
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        return StatefulDataLoader(Pids(stick_at), **arguments)
     if kind == "torch":
         return torch.utils.data.DataLoader(Pids(stick_at), **arguments)
     return safeckpt.DataLoader(Pids(stick_at), fingerprint=False, **arguments)
@@ -101,6 +106,7 @@ def train(pause_at=None, gated=False, seed=0, loading=None, root=ROOT, **options
         **options,
     ) as ckpt:
         ckpt.restore()
+        say("restored")
         for _ in loader.epochs(EPOCHS):
             for x in loader:
                 optimizer.zero_grad()
@@ -119,6 +125,7 @@ def train(pause_at=None, gated=False, seed=0, loading=None, root=ROOT, **options
 def read_through_signals(kind, early=False, knows_sender=True, signals="auto", **loading):
     """Reads a whole pass, as a validation does, with two pauses. ``early`` workers predate it."""
     workers.KNOWS_SENDER = knows_sender
+    warnings.filterwarnings("ignore", module="torchdata")
     loader = pid_loader(kind, **loading)
     if early:
         batches = iter(loader)

@@ -1,12 +1,16 @@
 """Real jobs, with loader workers, under real signals to their whole process group."""
 
+import contextlib
 import os
+import random
+import time
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 
 import pytest
 
 import safeckpt
 from tests.policy import jobs
+from tests.policy.launcher import living
 
 both_ways = pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
 
@@ -51,6 +55,33 @@ def test_a_job_preempted_three_times_repeats_no_step_and_ends_with_the_same_bits
         steps += job.said("step")
     job = start(jobs.train, seed=3, **options)
     assert (job.finish(), job.output) == (0, "")
+
+    assert steps + job.said("step") == list(range(1, jobs.EPOCHS * jobs.BATCHES + 1))
+    assert job.wait_for("weights") == calm.wait_for("weights")
+
+
+@both_ways
+def test_storms_of_signals_at_random_moments_repeat_no_step(start, background):
+    calm = start(jobs.train, root="../calm")
+    assert calm.finish() == 0, calm.output
+
+    moments, steps = random.Random(0), []
+    while True:  # each start takes a step, unless the run is finished
+        job = start(jobs.train, seed=len(steps), background=background, save_every=3, keep_last=1)
+        job.wait_for("restored")
+        time.sleep(moments.uniform(0, 0.15))
+        while job.pid in living(job.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, SIGTERM)
+            time.sleep(0.002)
+        # One that lands after the handlers are put back kills, but the save is durable by then.
+        assert job.finish() in (0, 143, -SIGTERM), job.output
+        if not job.said("step") or job.said("weights"):
+            break
+        steps += job.said("step")
+    steps += job.said("step")
+    job = start(jobs.train)
+    assert job.finish() == 0, job.output
 
     assert steps + job.said("step") == list(range(1, jobs.EPOCHS * jobs.BATCHES + 1))
     assert job.wait_for("weights") == calm.wait_for("weights")

@@ -28,6 +28,7 @@ EARLY = {"early": True, "persistent_workers": True}
             {"kind": "safeckpt", **FORK, **EARLY, "knows_sender": False}, id="as on macOS"
         ),
         pytest.param({"kind": "torch", **FORK}, id="plain torch"),
+        pytest.param({"kind": "torchdata", **FORK}, id="torchdata"),
         pytest.param({"kind": "torch", **FORK, "persistent_workers": True}, id="plain, persistent"),
     ],
 )
