@@ -38,13 +38,30 @@ class Catalog:
     def survey(self) -> tuple[list[Name], list[Name]]:
         """The committed directories and the others, each oldest first."""
         names = self.root.names()
-        self._committed.intersection_update(names)
-        self._metrics = {name: self._metrics[name] for name in names if name in self._metrics}
-        new = [name for name in names if name not in self._committed]
-        found = parallel_map(self._is_committed, new, self.root.store.threads)
-        self._committed.update(name for name, yes in zip(new, found, strict=True) if yes)
-        committed = [name for name in names if name in self._committed]
-        return committed, [name for name in new if name not in self._committed]
+        while True:
+            self._committed.intersection_update(names)
+            self._metrics = {name: self._metrics[name] for name in names if name in self._metrics}
+            new = [name for name in names if name not in self._committed]
+            found = parallel_map(self._is_committed, new, self.root.store.threads)
+            self._committed.update(name for name, yes in zip(new, found, strict=True) if yes)
+            others = [name for name in new if name not in self._committed]
+            # One that was deleted since the listing may have made way for one that it missed.
+            if not others or set(again := self.root.names()) <= set(names):
+                return [name for name in names if name in self._committed], others
+            names = again
+
+    def open_committed(self) -> list[Stored]:
+        """Every checkpoint whose summary reads, oldest first. ``corrupt`` has the others."""
+        opened: dict[Name, Stored] = {}
+        while True:
+            names = self.survey()[0]
+            opened |= self._open_all([name for name in names if name not in opened])
+            if self.are_committed(names):
+                return [opened[name] for name in names if name in opened]
+
+    def are_committed(self, names: list[Name]) -> bool:
+        """False once one of them has been found deleted, which makes their listing stale."""
+        return self._committed.issuperset(names)
 
     def _is_committed(self, name: Name) -> bool:
         if name in self._unfinished:
@@ -65,8 +82,9 @@ class Catalog:
         self.add(name, stored)
         return stored
 
-    def open_all(self, names: list[Name]) -> list[Stored]:
-        return list(filter(None, parallel_map(self.open, names, self.root.store.threads)))
+    def _open_all(self, names: list[Name]) -> dict[Name, Stored]:
+        found = parallel_map(self.open, names, self.root.store.threads)
+        return {name: stored for name, stored in zip(names, found, strict=True) if stored}
 
     def reject(self, name: Name, error: CorruptCheckpointError) -> None:
         if self.root.is_unfinished(name):
@@ -79,7 +97,7 @@ class Catalog:
         """Committed checkpoints as the retention rules see them."""
         if with_metrics:
             known = self._metrics.keys() | self.corrupt.keys()
-            self.open_all([name for name in names if name not in known])
+            self._open_all([name for name in names if name not in known])
         return [
             Candidate(str(name), name.step, self._metrics.get(name, {}), name in self.corrupt)
             for name in names
@@ -156,6 +174,9 @@ class Search:
             names = catalog.survey()[0]
             name: Name | None
             if self.which == "best":
+                catalog.candidates(names, with_metrics=True)
+                if not catalog.are_committed(names):
+                    continue
                 name = self._best(names)
             elif self.which == "latest":
                 name = self._latest(names)

@@ -101,7 +101,7 @@ def checkpoints(root: Location, *, storage_options: Options = None) -> list[Chec
     if stored := open_at(store, path):
         return [Checkpoint(store, stored)]
     catalog = Catalog(Root(store, path))
-    found = catalog.open_all(catalog.survey()[0])
+    found = catalog.open_committed()
     for name, fault in sorted(catalog.corrupt.items()):
         warn(f"Left out the checkpoint of step {name.step}: {fault}", CorruptCheckpointWarning)
     return [Checkpoint(store, stored) for stored in found]

@@ -325,8 +325,8 @@ class CheckpointManager:
         signal = 0
         with contextlib.ExitStack() as stack:
             stack.callback(self._signals.uninstall)
-            if isinstance(error, KeyboardInterrupt):  # the user will not wait
-                self._background.abandon()
+            if isinstance(error, KeyboardInterrupt) and self._background.failure is None:
+                self._background.abandon()  # the user will not wait
                 self._release()
                 return
             stack.callback(self.close)

@@ -55,8 +55,7 @@ class Background(Generic[T]):
 
     def abandon(self) -> None:
         """Let the process exit without the save in flight."""
-        if self.failure is None:
-            _unsettled.discard(self)
+        _unsettled.discard(self)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import pickle
+import struct
 from typing import Any
 
 import safetensors
@@ -69,7 +70,7 @@ def _read_pickle(
                 f"{where} is damaged, or holds objects that only pickle can build, which runs "
                 "code. If you trust the file, pass weights_only=False to safeckpt.load."
             ) from error
-        except (RuntimeError, EOFError, KeyError, IndexError, ValueError, OSError) as error:
+        except (RuntimeError, EOFError, LookupError, ValueError, OSError, struct.error) as error:
             if "map_location" in str(error) or isinstance(error, torch.OutOfMemoryError):
                 raise
             if isinstance(error, OSError) and error.errno != errno.EINVAL:  # a seek before 0

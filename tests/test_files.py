@@ -1,0 +1,155 @@
+"""``save`` and ``load``, where ``torch.save`` and ``torch.load`` stood."""
+
+import errno
+import gzip
+import io
+import os
+import threading
+from argparse import Namespace
+
+import pytest
+import safetensors.torch
+import torch
+
+import safeckpt
+from tests.format.support import assert_identical
+
+STATE = {"model": {"w": torch.arange(6.0).view(2, 3)}, "epoch": 3}
+
+
+def test_a_flat_state_dict_opens_in_safetensors_under_its_own_keys(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5))
+    model[1].weight = model[0].weight
+    safeckpt.save(model.state_dict(), tmp_path / "m.safetensors")
+    plain = safetensors.torch.load_file(tmp_path / "m.safetensors")
+    assert plain.keys() == {"0.weight", "1.bias"}
+    assert torch.equal(plain["0.weight"], model[0].weight)
+    assert_identical(safeckpt.load(tmp_path / "m.safetensors"), model.state_dict())
+
+
+def test_paths_are_taken_as_people_type_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for path in ("bare.pt", "~/home.pt", "new/dir/[é]*.pt", f"file://{tmp_path}/url.pt"):
+        safeckpt.save(STATE, path)
+        assert_identical(safeckpt.load(path), STATE)
+    assert sorted(os.listdir()) == ["bare.pt", "home.pt", "new", "url.pt"]
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    safeckpt.save(1, tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert safeckpt.load(tmp_path / "real") == 1
+
+
+def test_what_is_no_regular_file_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(OSError, match="no regular file"):
+            safeckpt.save(1, path)
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    safeckpt.save(STATE, tmp_path / "f")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        safeckpt.save("new", tmp_path / "f")
+    assert os.listdir(tmp_path) == ["f"]
+    assert_identical(safeckpt.load(tmp_path / "f"), STATE)
+
+
+@pytest.mark.parametrize("opener", [open, gzip.open])
+def test_open_files_work_from_their_position(tmp_path, opener):
+    with opener(tmp_path / "f", "wb") as file:
+        file.write(b"prefix")
+        safeckpt.save(STATE, file)
+    with opener(tmp_path / "f", "rb") as file:
+        file.read(6)
+        assert_identical(safeckpt.load(file), STATE)
+
+
+def test_a_pipe_works():
+    def send(descriptor):
+        with open(descriptor, "wb", buffering=0) as file:
+            safeckpt.save(big, file)
+
+    big, (reading, writing) = torch.rand(100_000), os.pipe()
+    threading.Thread(target=send, args=[writing]).start()
+    with open(reading, "rb") as file:
+        assert torch.equal(safeckpt.load(file), big)
+
+
+def test_mistakes_are_named(tmp_path):
+    file = io.BytesIO()
+    safeckpt.save(1, file)
+    with pytest.raises(ValueError, match=r"seek\(0\)"):
+        safeckpt.load(file)
+    with pytest.raises(TypeError, match="text mode"):
+        safeckpt.save(1, io.StringIO())
+    with pytest.raises(TypeError, match="path or a URL"):
+        safeckpt.save("path.pt", STATE)
+    with pytest.raises(safeckpt.CheckpointNotFoundError, match="absent"):
+        safeckpt.load(tmp_path / "absent")
+    with pytest.raises(safeckpt.UnsupportedTypeError, match=r"state_dict\(\)"):
+        safeckpt.save(torch.nn.Linear(1, 1), tmp_path / "f")
+
+
+@pytest.mark.parametrize(
+    "where",
+    ["meta", torch.device("meta"), {"cpu": "meta"}, lambda *_: torch.empty(0, device="meta")],
+)
+def test_map_location_takes_the_forms_of_torch(tmp_path, where):
+    weight = torch.nn.Parameter(torch.ones(2))
+    safeckpt.save([weight, weight], tmp_path / "f")
+    a, b = safeckpt.load(tmp_path / "f", where)
+    assert a is b and a.is_meta and a.is_leaf and isinstance(a, torch.nn.Parameter)
+
+
+def test_a_default_device_does_not_move_what_is_saved_or_loaded(tmp_path):
+    tensor = torch.rand(3, 4).T[1:]
+    with torch.device("meta"):
+        safeckpt.save(tensor, tmp_path / "f")
+        back = safeckpt.load(tmp_path / "f", map_location=lambda storage, location: storage)
+    assert torch.equal(back, tensor)
+
+
+WRITERS = {
+    "zip": torch.save,
+    "legacy": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "safetensors": safetensors.torch.save_file,
+}
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_a_foreign_file_loads_with_a_warning(tmp_path, write, as_stream):
+    path = tmp_path / "safeckpt.checksum"
+    write(STATE["model"], path)
+    with pytest.warns(safeckpt.CheckpointWarning, match="no checksums") as caught:
+        back = safeckpt.load(io.BytesIO(path.read_bytes()) if as_stream else path)
+    assert caught[0].filename == __file__
+    path.write_bytes(b"")  # nothing loaded may still be mapped
+    assert_identical(back, STATE["model"])
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_a_cut_foreign_file_is_reported_as_damaged(tmp_path, write):
+    write(STATE["model"], tmp_path / "f")
+    whole = (tmp_path / "f").read_bytes()
+    for length in range(0, len(whole), 7):
+        (tmp_path / "f").write_bytes(whole[:length])
+        with pytest.raises(safeckpt.CheckpointError, match="damaged"):
+            safeckpt.load(tmp_path / "f")
+
+
+def test_pickled_objects_load_only_when_asked_for(tmp_path):
+    torch.save(Namespace(a=1), tmp_path / "f")
+    with pytest.raises(safeckpt.UnsupportedTypeError, match="weights_only=False"):
+        safeckpt.load(tmp_path / "f")
+    with pytest.warns(safeckpt.CheckpointWarning):
+        assert safeckpt.load(tmp_path / "f", weights_only=False) == Namespace(a=1)
