@@ -241,7 +241,9 @@ class CheckpointManager:
             stall = time.perf_counter() - started
             self._schedule.restart()
             return self._background.start(
-                lambda: self._write(snapshot, step, facts, started, stall)
+                self._group.in_background(
+                    lambda: self._write(snapshot, step, facts, started, stall)
+                )
             )
         future: Future[Checkpoint] = Future()
         future.set_result(self._write(snapshot, step, facts, started))
@@ -311,6 +313,7 @@ class CheckpointManager:
         self._registry.gradients.unwatch()
         self._buffers = Buffers()
         self._is_writing = self._is_routine = False
+        self._group.close()
 
     def __enter__(self) -> "CheckpointManager":
         self._signals.install()

@@ -9,7 +9,7 @@ import safeckpt
 safeckpt.checkpoints, safeckpt.open_checkpoint
 assert "torch" not in sys.modules and "numpy" not in sys.modules
 
-import numpy, torch
+import filelock, numpy, torch
 def state():
     return (
         random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist(),

@@ -115,9 +115,9 @@ class Saver:
                 store.write(join(directory, rank_file(rank)), len(text), lambda: in_pieces(text))
                 digest = Digest.of(text)
             store.sync_directory(directory)
-        except FileNotFoundError as error:
-            if rank and root.is_local and not store.names(root.path):
-                raise unshared_root(root, rank) from error
+        except FileNotFoundError:
+            if rank and root.is_local and attempt.name not in root.names():
+                return _Written([], {}, None, 0)  # rank 0 will miss this rank's file, and say why
             raise
         return _Written(**_table(common, records), own_table=digest, size=size)
 
@@ -127,6 +127,7 @@ class Saver:
             paths = [join(directory, rank_file(rank)) for rank in range(len(reports))]
             seen = parallel_map(store.is_file, paths, store.threads)
             if not all(seen):
+                self.writer.check_not_replaced()
                 raise unshared_root(self.writer.root, seen.index(False))
 
 

@@ -37,6 +37,8 @@ class Shared:
     gradients: Gradients
     #: Every registered parameter under every name that it has.
     parameters: Callable[[], dict[str, torch.Tensor]]
+    #: The global ranks that save together, or None for this process alone.
+    ranks: list[int] | None = None
 
 
 @dataclass

@@ -83,7 +83,7 @@ class Registry:
         self.ranks = ranks
         self.gradients = Gradients()
         me = weakref.proxy(self)  # no cycle, so that a dropped manager frees its objects at once
-        self._shared = Shared(self.gradients, lambda: me._parameters())
+        self._shared = Shared(self.gradients, lambda: me._parameters(), ranks)
         self.extra = ExtraAdapter("extra", {}, self._shared)
         self.adapters: dict[str, Adapter[Any]] = {}
         for name, value in objects.items():
