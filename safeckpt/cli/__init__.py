@@ -12,11 +12,20 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from safeckpt.cli.output import FAILED, FINDING, complain
-from safeckpt.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError
+from safeckpt.cli.output import FAILED, complain, status_of
+from safeckpt.errors import CheckpointError, CheckpointWarning
 from safeckpt.version import __version__
 
-_COMMANDS: dict[str, str] = {}
+#: Each command, and its module.
+_COMMANDS = {
+    "list": "listing",
+    "show": "show",
+    "verify": "verify",
+    "diff": "diff",
+    "export": "export",
+    "import": "importing",
+    "prune": "prune",
+}
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 
@@ -38,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _CLOSED_PIPE
         expected = isinstance(error, CheckpointError | OSError | ValueError | ImportError)
         complain(str(error) if expected else f"{type(error).__name__}: {error}")
-        return FINDING if isinstance(error, CorruptCheckpointError) else FAILED
+        return status_of([error])
     return status
 
 

@@ -7,7 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any, TextIO
 
+from safeckpt.errors import CorruptCheckpointError
+
 GOOD, FINDING, FAILED = 0, 1, 2
+
+
+def status_of(errors: Iterable[Exception]) -> int:
+    """Corruption is a finding. Any other error means that the answer is not known."""
+    statuses = (FINDING if isinstance(e, CorruptCheckpointError) else FAILED for e in errors)
+    return max(statuses, default=GOOD)
 
 
 def printable(text: str) -> str:

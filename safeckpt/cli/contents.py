@@ -1,0 +1,134 @@
+"""What is in a checkpoint or a file, ours or foreign, for the commands that read tensors."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from safeckpt.cli.outline import Outliner, Unread
+from safeckpt.cli.sources import Place
+from safeckpt.errors import CheckpointWarning, MismatchError, UnsupportedTypeError
+from safeckpt.format.decode import StateDecoder
+from safeckpt.format.foreign import read_foreign
+from safeckpt.format.single import VALUE, StoredFile
+from safeckpt.format.stored import Stored, View
+from safeckpt.format.values import decoder_for
+from safeckpt.state.fit import below
+from safeckpt.state.unwrap import WRAPPER_KEYS
+from safeckpt.state.weights import find_weights, mappings
+
+T = TypeVar("T")
+
+
+@dataclass
+class Contents:
+    location: str
+    #: A file's value, or a checkpoint's objects by name. Our tensors are still ``Unread``.
+    tree: Any
+    stored: Stored | None = None
+
+    @classmethod
+    def of(cls, stored: Stored) -> "Contents":
+        view = View(stored)
+        tree = {name: outline(view, item.state) for name, item in view.objects.items()}
+        return cls(stored.location, tree[VALUE] if isinstance(stored, StoredFile) else tree, stored)
+
+    @property
+    def checkpoint(self) -> Stored | None:
+        """The checkpoint, unless this is a single file."""
+        return None if isinstance(self.stored, StoredFile) else self.stored
+
+    def part(self, name: str | None) -> Any:
+        """One object; by default, the model's weights."""
+        return self._object(name) if self.checkpoint else self._in_file(name)
+
+    def _object(self, name: str | None) -> Any:
+        assert self.stored
+        objects = self.stored.body.objects
+        modules = [key for key, item in objects.items() if item.kind == "module"]
+        if name is None:
+            name = modules[0] if len(modules) == 1 else "model"
+        if name not in objects:
+            raise MismatchError(
+                f"{self.location} has no object {name!r}. Pass --name with one of these: "
+                f"{', '.join(dict.fromkeys([*modules, *objects]))}."
+            )
+        return self.tree[name]
+
+    def _in_file(self, name: str | None) -> Any:
+        if name in mappings(self.tree) and not mappings(self.tree[name]):
+            return self.tree[name]
+        state, named = find_weights(self.tree, name or "model", mappings)
+        if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+            named = named or name is None
+        elif name is None or named:
+            return _unwrapped(state)
+        elif inner := below(state := _unwrapped(state), name):  # as in Lightning's files
+            return _unwrapped(inner)
+        elif name == "model" and all(map(is_tensor, state.values())):
+            return state
+        if named:
+            return state
+        keys = dict.fromkeys(str(key).partition(".")[0] for key in mappings(state))
+        raise MismatchError(
+            f"{self.location} has nothing under {name!r}. Pass --name with a key or the start of "
+            f"one: {', '.join(list(keys)[:12]) or 'it has none'}."
+        )
+
+
+def with_contents(place: Place, use: Callable[[Contents], T]) -> T:
+    if place.is_foreign():
+        return use(Contents(str(place), load_foreign(place, trusted=False)))
+    return place.read(lambda stored: use(Contents.of(stored)))
+
+
+def load_foreign(place: Place, *, trusted: bool) -> Any:
+    try:
+        with warnings.catch_warnings():  # that it has no checksums is no news here
+            warnings.simplefilter("ignore", CheckpointWarning)
+            return read_foreign(place.store, place.path, "cpu", weights_only=not trusted)
+    except UnsupportedTypeError:
+        raise UnsupportedTypeError(
+            f"{place} is damaged, or holds objects that only pickle can build, which runs code "
+            "from the file. If you trust it, convert it with `safeckpt import --trust-pickle`."
+        ) from None
+
+
+def outline(view: View, node: Any) -> Any:
+    return Outliner(view, StateDecoder(view.stored.location, {}, {}).decode).decode(node)
+
+
+def read(values: Sequence[Any], progress: bool | None) -> list[Any]:
+    """The values, with each ``Unread`` among them read and verified."""
+    nodes: dict[View, list[Any]] = {}
+    for value in values:
+        if isinstance(value, Unread):
+            nodes.setdefault(value.view, []).append(value.node)
+    decoders = {view: decoder_for(view, found, {}, progress) for view, found in nodes.items()}
+    return [decoders[v.view].decode(v.node) if isinstance(v, Unread) else v for v in values]
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Unread | torch.Tensor)
+
+
+def identity(value: Any) -> Hashable:
+    """Equal for two tensors of one source that are tied."""
+    if isinstance(value, Unread):
+        return tuple(value.arrays)
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.numel():
+        return value.data_ptr(), value.dtype, value.shape, value.stride()
+    return object()
+
+
+def _unwrapped(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Less the wrappers' keys. A model may call a part ``module``, but hardly its only one."""
+    inner = WRAPPER_KEYS - {"module"}
+    keys = [".".join(part for part in key.split(".") if part not in inner) for key in state]
+    while keys and all(key.startswith("module.") for key in keys):
+        keys = [key.removeprefix("module.") for key in keys]
+    if keys == list(state) or len(set(keys)) < len(keys):
+        return state
+    return dict(zip(keys, state.values(), strict=True))

@@ -1,0 +1,121 @@
+"""Delete the checkpoints of a root that no retention rule protects.
+
+Prints its plan, and deletes only with --yes. The rules are the manager's: what any of them
+protects stays, and so do the latest checkpoint and any with a higher step. The latest and the
+best are verified first, so that a corrupt one never takes the place of a sound one.
+It is safe while the run is training.
+"""
+
+import argparse
+
+from safeckpt.catalog import Catalog, is_checkpoint
+from safeckpt.cli import inventory
+from safeckpt.cli.inventory import Item
+from safeckpt.cli.output import complain, counted, say, say_json, status_of
+from safeckpt.cli.sources import add_common, locate
+from safeckpt.cli.verify import check
+from safeckpt.errors import CheckpointNotFoundError
+from safeckpt.policy.retention import Retention
+from safeckpt.progress import human_size
+from safeckpt.storage.base import Store
+from safeckpt.storage.root import Root
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("root", metavar="ROOT", help="a run's directory; path or URL")
+    rules = parser.add_argument_group("rules (at least one --keep)")
+    for flag, meaning in (
+        ("--keep-last", "the last N distinct steps"),
+        ("--keep-every", "the first checkpoint in each N steps"),
+        ("--keep-best", "the N best by the run's monitor"),
+    ):
+        rules.add_argument(flag, type=_positive, metavar="N", help=meaning)
+    rules.add_argument("--monitor", metavar="METRIC", help="rank by this metric instead")
+    rules.add_argument("--mode", choices=("min", "max"), help="which end of --monitor is best")
+    parser.add_argument("--yes", action="store_true", help="carry out the plan")
+    add_common(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (args.keep_last or args.keep_every or args.keep_best):
+        raise ValueError("Say what to keep: --keep-last, --keep-every or --keep-best.")
+    if (args.monitor is None) != (args.mode is None):
+        raise ValueError("--monitor and --mode go together, as in --monitor val_loss --mode min.")
+    place = locate(args.root, args.storage_options, pick=False)
+    if place.store.is_file(place.path) or is_checkpoint(place.store, place.path):
+        raise ValueError(
+            f"{place} is one file or checkpoint, not a root. Name the run's directory."
+        )
+    root = Root(place.store, place.path)
+    expired = None
+    while expired is None:
+        # Directories with no manifest are left alone: a live writer may be filling them.
+        found = inventory.survey(Catalog(root))
+        if not found:
+            raise CheckpointNotFoundError(place.no_checkpoints())
+        items = list(found.values())
+        expired = _plan(place.store, items, args)
+    actions = ["delete" if item.path in expired else "keep" for item in items]
+    if not args.json:
+        say(inventory.overview(items, actions))
+    for name, item in found.items():
+        if args.yes and item.path in expired:
+            root.delete(name)
+    if args.json:
+        say_json(
+            [
+                {**item.facts(), "action": action, "deleted": args.yes and action == "delete"}
+                for item, action in zip(items, actions, strict=True)
+            ]
+        )
+    else:
+        say(_outcome([item for item in items if item.path in expired], args.yes))
+    errors = [item.error for item in items if item.error]
+    for error in errors:
+        complain(str(error))
+    return status_of(errors)
+
+
+def _plan(store: Store, items: list[Item], args: argparse.Namespace) -> set[str] | None:
+    """The paths of those to delete. None if a writer's own retention has outdated the list."""
+    ranking = (args.monitor, args.mode) if args.mode else inventory.saved_ranking(items)
+    if args.keep_best and ranking is None:
+        raise ValueError("This run had no monitor, so --keep-best needs --monitor and --mode.")
+    monitor, mode = ranking or (None, None)
+    retention = Retention(
+        keep_last=args.keep_last,
+        keep_every=args.keep_every,
+        keep_best=args.keep_best,
+        monitor=monitor,
+        mode=mode,
+    )
+    inventory.mark(items, ranking)
+    if args.keep_best and not any(item.best for item in items):
+        raise ValueError(f"No checkpoint has a number for {monitor!r}. Nothing was deleted.")
+    checked: set[str] = set()
+    while True:
+        for item in items:
+            if isinstance(item.error, CheckpointNotFoundError):
+                return None
+            if item.status == "unreadable":
+                raise OSError(f"{item.error}\nSo no plan can be made. Nothing was deleted.")
+        expired = {one.name for one in retention.expired(inventory.candidates(items))}
+        pillars = [i for i in items if (i.latest or i.best) and i.path not in checked | expired]
+        if not expired or not pillars:
+            return expired
+        checked.update(check(store, item).path for item in pillars)
+        inventory.mark(items, ranking)
+
+
+def _outcome(expired: list[Item], done: bool) -> str:
+    if not expired:
+        return "Nothing to delete."
+    size = human_size(sum(item.stored.summary.size for item in expired if item.stored))
+    what = f"{counted(len(expired), 'checkpoint')} ({size})"
+    return f"Deleted {what}." if done else f"Would delete {what}. Add --yes to do it."
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
