@@ -21,13 +21,10 @@ _DEPTH = 12
 
 def fingerprint(loader: DataLoader[Any]) -> str | None:
     """None if the samples cannot be read: a dataset that is broken says so in its first pass."""
-    reader = _Reader(loader)
+    # In a worker if there are any: datasets open their files lazily so that each has its own.
+    options = {"num_workers": min(loader.num_workers, 1), "pin_memory": False}
     try:
-        if not loader.num_workers:
-            return reader[0]
-        # In a worker, since datasets open their files lazily so that each worker has its own.
-        driver = workers.driver(loader, reader, [0], _SEED, num_workers=1, pin_memory=False)
-        [digest] = workers.start(driver)
+        [digest] = workers.run(loader, _Reader(loader), [0], _SEED, **options)
     except Exception:
         return None
     return str(digest)

@@ -227,7 +227,7 @@ class DataLoader(data.DataLoader[_T_co]):
             "built_length": self._built_length,
             "built_digest": self._drift.digest,
             "fingerprint": self._fingerprint,
-            "drift": None if place.passes else self._drift.changes(),
+            "drift": self._drift.changes(),
             **self._epochs.capture(stopping=stopping),
         }
         return to_saved(state)
@@ -270,8 +270,8 @@ class DataLoader(data.DataLoader[_T_co]):
         plan = Plan(one.epoch, world_size, seed, rng.derive_seed(self._common(), *one.key))
         if one.drift is None:
             one.drift = self._drift.changes()
-        else:
-            self._drift.apply(one.drift)
+        elif not (self._iterable and streamed.has_ended(one.cursor)):
+            self._drift.apply(one.drift)  # the pass is made again, and changes it again
         if self._iterable:
             return streamed.StreamPass(self, one, plan)
         return mapped.MapPass(self, one, plan, self._pool)

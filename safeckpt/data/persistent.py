@@ -53,7 +53,7 @@ class Pool:
         busy = self._user is not None and self._user() is not None
         digest = _digest(loader, reader) if _is_worth_keeping(loader) and not busy else None
         if digest is None:
-            return workers.start(workers.driver(loader, reader, tasks, seed))
+            return workers.run(loader, reader, tasks, seed)
         if self._kept is None or self._kept[0] != digest:
             slot = _Tasks()
             self._kept = (

@@ -173,7 +173,7 @@ class StreamPass:
         first = cursor["next"]
         tasks = ((number % readers, number < first) for number in count())
         reader = StreamReader(loader, plan, cursor["workers"])
-        self._results = workers.start(workers.driver(loader, reader, tasks, plan.seed))
+        self._results = workers.run(loader, reader, tasks, plan.seed)
 
     def __next__(self) -> Any:
         cursors = list(self._cursor["workers"])
@@ -186,6 +186,10 @@ class StreamPass:
                 self._pass.position += 1
                 return batches[0]
         raise StopIteration
+
+
+def has_ended(cursor: dict[str, Any] | None) -> bool:
+    return cursor is not None and all(worker["ended"] for worker in cursor["workers"])
 
 
 def check_layout(one: Pass, num_workers: int, world_size: int) -> None:

@@ -50,6 +50,16 @@ def driver(
     )
 
 
+def run(
+    loader: DataLoader[Any], reader: Reader, tasks: Iterable[Any], seed: int, **changes: Any
+) -> Iterator[Any]:
+    """The results of ``tasks``, in order."""
+    if not loader.num_workers and not loader.pin_memory:
+        # Torch has nothing to add, and skipping its bookkeeping pays for part of the seeding.
+        return map(reader.__getitem__, tasks)
+    return start(driver(loader, reader, tasks, seed, **changes))
+
+
 def start(loader: DataLoader[Any]) -> Iterator[Any]:
     if not loader.num_workers:
         return iter(loader)
