@@ -1,6 +1,7 @@
 """The commit protocol: fill a fresh directory, make it durable, write the manifest last."""
 
 import contextlib
+import os
 import re
 import secrets
 import time
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from safeckpt.storage.base import Store, join
 from safeckpt.storage.local import STAGED, LocalStore
+from safeckpt.threads import parallel_map
 
 MANIFEST = "manifest.json"
 
@@ -129,10 +131,13 @@ class Root:
     def delete(self, name: Name) -> None:
         """Remove what safeckpt wrote in a directory: first, and durably, the manifest."""
         directory = self.directory(name)
+        if self.is_local and os.path.islink(directory):  # its files belong to another root
+            self.store.remove(directory)
+            return
         self.store.remove(join(directory, MANIFEST))
         with contextlib.suppress(FileNotFoundError):
             self.store.sync_directory(directory)
-        for file in self.store.names(directory):
-            if is_data_file(file) or _is_staged_manifest(file):
-                self.store.remove(join(directory, file))
+        files = self.store.names(directory)
+        ours = [join(directory, f) for f in files if is_data_file(f) or _is_staged_manifest(f)]
+        parallel_map(self.store.remove, ours, 1 if self.is_local else self.store.threads)
         self.store.remove_directory(directory)

@@ -120,3 +120,5 @@ class Place:
         if self.kind == "memory":
             self.fs.store.clear()
             self.fs.pseudo_dirs[:] = [""]
+        elif self.kind == "gcs":  # it slows down with every object that it has ever held
+            self.fs.call("GET", f"{self.server.endpoint}/wipe?keep-buckets=true")

@@ -162,6 +162,18 @@ def test_the_users_files_are_never_deleted(place):
     assert left == sorted(theirs)
 
 
+@on("disk")
+def test_retention_does_not_follow_a_link_into_another_run(place):
+    linked = Path(Job.at(place, "other").save(1).path)
+    Path(place.url()).mkdir()
+    Path(place.url(), linked.name).symlink_to(linked)
+    job = Job.at(place, keep_last=1)
+    assert job.restore() == 1
+    job.save(2)
+    assert [one.step for one in safeckpt.checkpoints(place.url())] == [2]
+    assert Job.at(place, "other").restore() == 1
+
+
 def test_checkpoints_can_be_deleted_and_copied_by_hand(place):
     job = Job.at(place, keep_last=3, incremental=True)
     saved = [job.save(step) for step in (1, 2, 3)]

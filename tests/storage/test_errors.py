@@ -12,7 +12,7 @@ from fsspec.registry import _registry
 import safeckpt
 from safeckpt.storage.cloud.redaction import redact
 from tests import servers
-from tests.storage.jobs import Job
+from tests.storage.jobs import Job, litter
 from tests.storage.places import S3, on, on_servers
 
 SECRET = base64.b64encode(b"\xfb\xff a secret with a slash and a plus").decode()
@@ -60,6 +60,31 @@ def test_bad_credentials_are_an_error_that_does_not_show_them(place, proxy, capl
     for shown in refusals(place.url(), place.options, PermissionError):
         assert "Check the credentials" in shown
         assert SECRET not in shown + caplog.text
+
+
+@on(*S3)
+def test_credentials_that_are_limited_to_the_root_will_do(place, proxy):
+    """The proxy answers as S3 does under a policy for one prefix: 403, where it would say 404."""
+    prefix, written, hidden = f"{place.base.partition('/')[2]}/run/", set(), "no name"
+
+    def policy(request):
+        key = request.target.partition("?")[0]
+        if prefix not in request.target or hidden in key:
+            return 403
+        if request.changes:
+            written.add(key)
+        return None if key in written or "list-type" in request.target else 403
+
+    proxy.fault = policy
+    job = Job.at(place, keep_last=1)
+    assert job.restore() is None
+    job.save(1)
+    place.write("run/step-000000000-w0-0123456789abcdef-1/model-00000.safetensors", b"crashed")
+    job.save(2)
+    assert (Job.at(place).restore(), litter(place)) == (2, [])
+    hidden = "manifest.json"  # one that is there, and forbidden, is not missing
+    with pytest.raises(PermissionError):
+        Job.at(place).restore()
 
 
 @pytest.mark.parametrize(

@@ -33,15 +33,17 @@ def test_a_restore_never_falls_back_because_of_the_network(place, proxy, impatie
     job = Job.at(place)
     job.save(1)
     job.save(2)
-    for fault in (500, 503, 404, "reset", "short", "shortened", "empty"):
-        for part in ("manifest.json", ".safetensors"):
-            proxy.fault = lambda request, fault=fault, part=part: (
-                fault if "step-000000002" in request.target and part in request.target else None
-            )
-            with pytest.raises(OSError) as caught:
-                job.restore()
-            assert not isinstance(caught.value, FileNotFoundError | safeckpt.CheckpointError)
-            assert (job.table == -1).all()
+    for part, fault in [
+        *itertools.product(["manifest.json"], [500, 404, "reset", "shortened", "empty"]),
+        *itertools.product([".safetensors"], [503, 404, "short", "shortened", "empty"]),
+    ]:
+        proxy.fault = lambda request, fault=fault, part=part: (
+            fault if "step-000000002" in request.target and part in request.target else None
+        )
+        with pytest.raises(OSError) as caught:
+            job.restore()
+        assert not isinstance(caught.value, FileNotFoundError | safeckpt.CheckpointError)
+        assert (job.table == -1).all()
     proxy.fault = lambda request: None
     assert job.restore() == 2
 

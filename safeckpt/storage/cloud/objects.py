@@ -7,6 +7,8 @@ report some failures as missing files.
 
 import asyncio
 import contextlib
+import errno
+import functools
 import math
 import re
 import threading
@@ -52,6 +54,14 @@ class ObjectStore(RemoteStore):
         if address.path == "/":
             raise ValueError(f"{address.prefix} names no bucket. Write {address.prefix}bucket/run.")
         self._options = {**self._options_in_url(), **address.options}
+
+    def size(self, path: str) -> int:
+        try:
+            return super().size(path)
+        except PermissionError:
+            if not self._is_unlisted(path):
+                raise
+        raise FileNotFoundError(errno.ENOENT, "No such file", self.describe(path))
 
     def names(self, directory: str) -> list[str]:
         return [name for name in self._all_names(directory) if name and not _is_scaffold(name)]
@@ -132,6 +142,18 @@ class ObjectStore(RemoteStore):
             with contextlib.suppress(PermissionError, FileNotFoundError):
                 self._request("clean up", file, lambda: self._abort_all(file))
         self.remove(path)
+
+    def _is_unlisted(self, path: str) -> bool:
+        """To credentials that are limited to a prefix, a missing file is a forbidden one."""
+
+        def is_absent(suffix: str) -> bool:
+            bucket, key = self._locate(path)
+            return key not in self._list(bucket, key + suffix, None)[0]
+
+        for suffix in ("", "/"):  # the second is for the very directory that they are limited to
+            with contextlib.suppress(PermissionError):
+                return self._request("list", path, functools.partial(is_absent, suffix))
+        return False
 
     def _all_names(self, directory: str) -> list[str]:
         names: set[str] = set()
