@@ -23,6 +23,7 @@ from safeckpt.engine.resume import restore_from_root, restore_named
 from safeckpt.engine.save import Saver
 from safeckpt.engine.writer import Writer
 from safeckpt.errors import CheckpointNotFoundError, MismatchError
+from safeckpt.format.collector import collector_paused
 from safeckpt.format.stored import Stored
 from safeckpt.format.tree import TreeEncoder
 from safeckpt.policy.retention import Retention
@@ -265,7 +266,8 @@ class CheckpointManager:
         def capture() -> tuple[Snapshot, dict[str, Any]]:
             tree = TreeEncoder().encode(arguments.plain_metrics(metrics), "metrics")
             self.global_step = arguments.step_number(self.global_step if step is None else step)
-            snapshot = take_snapshot(self._registry, stopping=stopping)
+            with collector_paused():
+                snapshot = take_snapshot(self._registry, stopping=stopping)
             loaders = self._registry.of(LoaderAdapter)
             stepped = self._has_stepped or snapshot.optimizer_steps
             idle = stepped and not any(each.target._iterated for each in loaders)

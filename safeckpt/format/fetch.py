@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from safeckpt.format import memory, shards
+from safeckpt.format.collector import collector_paused
 from safeckpt.format.reader import Read, check_files, read_all
 from safeckpt.format.stored import Piece, View
 from safeckpt.progress import progress_bar
+
+_STAGE_BYTES = 64 << 20
 
 
 def fetch(
@@ -22,6 +25,18 @@ def fetch(
         for piece in pieces
         for chunk in piece.entry.chunks
     )
+    tensors, reads, staged = _plan(view, found, boxes)
+    with progress_bar("Loading", sum(t.nbytes for t in tensors.values()), progress) as advance:
+        read_all(reads, advance)
+        _read_staged(staged, tensors, advance)
+    return tensors
+
+
+@collector_paused()
+def _plan(
+    view: View, found: dict[str, list[Piece]], boxes: Mapping[str, shards.Box]
+) -> tuple[dict[str, torch.Tensor], list[Read], list[tuple[str, Piece, shards.Box]]]:
+    """The tensors to fill, the reads that go straight into them, and the pieces that cannot."""
     tensors: dict[str, torch.Tensor] = {}
     reads: list[Read] = []
     staged: list[tuple[str, Piece, shards.Box]] = []
@@ -40,10 +55,7 @@ def fetch(
                 reads += _reads(name, piece, memory.memory_of(target))
             else:
                 staged.append((name, piece, wanted))
-    with progress_bar("Loading", sum(t.nbytes for t in tensors.values()), progress) as advance:
-        read_all(reads, advance)
-        _read_staged(staged, tensors, advance)
-    return tensors
+    return tensors, reads, staged
 
 
 def _reads(name: str, piece: Piece, target: memoryview) -> list[Read]:
@@ -57,9 +69,6 @@ def _reads(name: str, piece: Piece, target: memoryview) -> list[Read]:
 def _within(box: shards.Box, outer: shards.Box) -> tuple[slice, ...]:
     pairs = zip(box, outer, strict=True)
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
-
-
-_STAGE_BYTES = 64 << 20
 
 
 def _read_staged(

@@ -13,6 +13,7 @@ import xxhash
 from pydantic import AwareDatetime, BaseModel, Field, StrictStr, ValidationError, model_validator
 
 from safeckpt.errors import CorruptCheckpointError, FormatVersionError, UnsupportedTypeError
+from safeckpt.format.collector import collector_paused
 from safeckpt.version import __version__
 
 FORMAT_VERSION = 1
@@ -238,6 +239,7 @@ def parse_body(manifest: bytes, summary: Summary, where: str) -> Body:
     return parse_table(Body, text, summary.body, where)
 
 
+@collector_paused()
 def parse_table(model: type[M], text: bytes, digest: Digest, where: str) -> M:
     if checksum(text) != digest.xxh3:
         _changed(where)

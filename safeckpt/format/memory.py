@@ -5,7 +5,7 @@ import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -47,13 +47,14 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return memory_at(tensor.data_ptr(), tensor.nbytes, tensor)
 
 
-def blocks(tensor: torch.Tensor) -> Iterator[memoryview]:
+def blocks(tensor: torch.Tensor) -> Iterable[memoryview]:
     """The row-major bytes of any dense tensor, never copying more than a few MiB at a time."""
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        yield memory_of(tensor)
-        return
-    for part in slices(tensor.detach()):
-        yield memory_of(torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part))
+        return (memory_of(tensor),)
+    return (
+        memory_of(torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part))
+        for part in slices(tensor.detach())
+    )
 
 
 def slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

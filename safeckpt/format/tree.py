@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 from zoneinfo import ZoneInfo
 
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, UnsupportedTypeError
+from safeckpt.format.collector import collector_paused
 
 MAX_DEPTH = 100
 SURROGATES = re.compile("[\ud800-\udfff]")
@@ -53,7 +54,8 @@ class TreeEncoder:
     def encode(self, value: Any, root: str) -> Any:
         """The tree of ``value``, which errors call ``root``."""
         self.root, self.path = root, []
-        return self.node(value)
+        with collector_paused():
+            return self.node(value)
 
     def node(self, value: Any) -> Any:
         encode = _ENCODERS.get(type(value))
@@ -100,7 +102,8 @@ class TreeDecoder:
 
     def decode(self, node: Any) -> Any:
         try:
-            return self.value(node)
+            with collector_paused():
+                return self.value(node)
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:

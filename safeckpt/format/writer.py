@@ -5,10 +5,12 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from json.encoder import encode_basestring_ascii
 
 import xxhash
 
 from safeckpt.errors import UnsupportedTypeError
+from safeckpt.format.collector import collector_paused
 from safeckpt.format.manifest import (
     ITEM_SIZES,
     MAX_MANIFEST_BYTES,
@@ -103,16 +105,16 @@ class TensorFile:
         self.data_size = sum(payload.size for payload in payloads)
 
     def header(self, metadata: dict[str, str] | None = None) -> bytes:
-        fields: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
-        offset = 0
-        for payload in self.payloads:
-            span = (offset, offset := offset + payload.size)
-            fields[payload.name] = {
-                "dtype": payload.dtype,
-                "shape": payload.shape,
-                "data_offsets": span,
-            }
-        text = json.dumps(fields, separators=(",", ":"), check_circular=False).encode()
+        own = json.dumps({"format": "pt", **(metadata or {})}, separators=(",", ":"))
+        fields, offset = [f'"__metadata__":{own}'], 0
+        for payload in self.payloads:  # as text: a dict for each array would take twice as long
+            shape, end = ",".join(map(str, payload.shape)), offset + payload.size
+            fields.append(
+                f'{encode_basestring_ascii(payload.name)}:{{"dtype":"{payload.dtype}",'
+                f'"shape":[{shape}],"data_offsets":[{offset},{end}]}}'
+            )
+            offset = end
+        text = f"{{{','.join(fields)}}}".encode()
         text += b" " * (-len(text) % 8)
         if len(text) + 8 > MAX_MANIFEST_BYTES:
             raise UnsupportedTypeError(
@@ -132,6 +134,7 @@ class TensorFile:
     def record(self, header: bytes) -> File:
         return File(name=self.name, header=Digest.of(header), data_size=self.data_size)
 
+    @collector_paused()
     def entries(self, file: int) -> dict[str, Entry]:
         """The tensor table of this file, once its payloads have their digests."""
         entries, offset = {}, 0

@@ -1,0 +1,120 @@
+"""Runs the benchmarks: ``make bench``, or ``make bench ARGS="tmpfs small"`` for some. Linux only."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+from benchmarks import chart, races, workloads
+from benchmarks.measure import ratios, report, spread, table
+from tests import servers
+
+TMPFS = "/dev/shm"
+CHART = Path(__file__).parent.parent / "docs" / "speed.svg"
+targets = []
+
+
+def target(what, values, limit):
+    verdict = "met" if statistics.median(values) <= limit else "**missed**"
+    targets.append([what, limit, spread(values), verdict])
+
+
+def against(what, contenders, peer, limit):
+    target(f"{what}, over {peer}", ratios(contenders["safeckpt"], contenders[peer]), limit)
+
+
+def scratch(parent):
+    directory = tempfile.TemporaryDirectory(dir=parent, prefix="bench-")
+    held.append(directory)
+    return Path(directory.name)
+
+
+held = []
+
+
+def tmpfs(options):
+    big, rounds = workloads.gpt2(), options.rounds
+    saves = report("GPT-2, tmpfs: save", races.save(big, scratch(TMPFS), rounds))
+    loads = report("GPT-2, tmpfs: restore", races.restore(big, scratch(TMPFS), rounds))
+    stalls = report("GPT-2, tmpfs: stall", races.stall(big, scratch(TMPFS), rounds))
+    against("durable save, tmpfs", saves, "torch.save", 0.6)
+    against("durable save, tmpfs", saves, "DCP", 1)
+    against("verified restore, tmpfs", loads, "torch.load", 0.7)
+    against("stall of a background save", stalls, "dcp.async_save", 0.5)
+    against("stall of a background save", stalls, "plain copy", 1.2)
+    target("extra MiB in a blocking save", [max(saves["safeckpt"].megabytes)], 256)
+    size = sum(tensor.nbytes for tensor in big.flat().values()) / 2**20
+    target("extra memory in a restore, in copies", [max(loads["safeckpt"].megabytes) / size], 1)
+    chart.draw({"Save": saves, "Restore": loads, "Stall of a background save": stalls}, CHART)
+    for what, found, race in (("save", saves, races.save), ("restore", loads, races.restore)):
+        less = report(f"A tenth, tmpfs: {what}", race(workloads.tenth(), scratch(TMPFS), rounds))
+        target(f"ten times the bytes, {what}", ratios(found["safeckpt"], less["safeckpt"]), 12)
+
+
+def disk(options):
+    big, rounds = workloads.gpt2(), options.rounds
+    saves = report("GPT-2, disk: save", races.save(big, scratch(options.disk), rounds))
+    loads = report("GPT-2, disk: restore", races.restore(big, scratch(options.disk), rounds))
+    against("durable save, disk", saves, "write and fsync", 1.15)
+    against("verified restore, disk with a warm cache", loads, "torch.load", 0.7)
+
+
+def small(options):
+    many, few, rounds = workloads.small_tensors(), workloads.small_tensors(1000), options.rounds
+    files = races.one_file(many, scratch(TMPFS), rounds)
+    for what, peer, race, file in (
+        ("save", "torch.save", races.save, files[0]),
+        ("restore", "torch.load", races.restore, files[1]),
+    ):
+        found = report(f"10,000 tensors, tmpfs: {what}", race(many, scratch(TMPFS), rounds))
+        against(f"10,000 tensors, manager's {what}", found, peer, 0.8)
+        report(f"10,000 tensors, tmpfs: one file beside {peer}", file)
+        against("10,000 tensors, one file", file, peer, 0.8)
+        less = race(few, scratch(TMPFS), rounds)
+        target(f"ten times the tensors, {what}", ratios(found["safeckpt"], less["safeckpt"]), 12)
+
+
+def minio(options):
+    with servers.minio(TMPFS) as server:
+        saves, loads = races.object_store(workloads.gpt2(), server, options.rounds)
+    against("save on MinIO", report("GPT-2, MinIO: save", saves), "torch.save", 0.7)
+    against("restore on MinIO", report("GPT-2, MinIO: restore", loads), "torch.load", 0.7)
+
+
+def incremental(options):
+    times, shares = races.incremental(workloads.frozen(), scratch(options.disk), options.rounds)
+    report("Frozen GPT-2 with 1% trainable, disk: save", times)
+    target("percent of the bytes written by an incremental save", [100 * s for s in shares], 2)
+
+
+def step(options):
+    times = report("A million calls of step()", races.step(scratch(TMPFS), options.rounds))
+    against("step() with nothing due", times, "an empty method", 10)
+
+
+def main():
+    parts = {part.__name__: part for part in (tmpfs, disk, small, minio, incremental, step)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--disk", default=".", help="a directory on the disk to measure")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    warnings.filterwarnings("ignore", module="torch.distributed")
+    print(f"torch {torch.__version__} on {workloads.DEVICE}, {os.cpu_count()} cores")
+    for name in options.parts or parts:
+        try:
+            parts[name](options)
+        finally:
+            while held:
+                held.pop().cleanup()
+    table("Targets", ["what", "at most", "measured", ""], targets)
+
+
+if __name__ == "__main__":
+    main()
