@@ -1,0 +1,180 @@
+"""The verdict in words, and as JSON."""
+
+import json
+import sys
+import textwrap
+from collections.abc import Collection
+
+from safeckpt.cli.audit.compare import Difference
+from safeckpt.cli.audit.diagnose import Verdict
+from safeckpt.cli.audit.launch import CannotAudit
+from safeckpt.cli.output import printable, say
+
+_MOST_NAMES = 4
+_THINGS = {
+    "batch": "the batch from {}",
+    "foreign batch": "the batch from {}",
+    "position": "the position of {}",
+    "random": "a random stream, {}",
+    "rate": "a learning rate, {}",
+    "tensor": "the tensor {}",
+    "end": "the end of {}",
+}
+#: For each cause, the explanation and the remedy. ``{}`` stands for the suspects.
+_CAUSES = {
+    "unregistered": ("Not registered, and so not restored: {}.", ""),
+    "read-ahead": (
+        "Something reads ahead of the loop from {}, as a prefetcher does. The checkpoint counts "
+        "the batches that wait in it as used, so a resume skips them.",
+        "Iterate over the loader itself. num_workers and pin_memory prefetch without this loss.",
+    ),
+    "hash-order": (
+        "Something depends on the order of a set or on hash(), which changes from process to "
+        "process: with the first run's PYTHONHASHSEED, the resume is exact.",
+        "Sort it, as in sorted(set(words)), or keep it in the manager's extra.",
+    ),
+    "data": (
+        "The data is different in each process. That comes from an unseeded random_split or "
+        "shuffle, a directory listing, or a generator that is made anew for each sample.",
+        "Seed it, as in random_split(..., generator=torch.Generator().manual_seed(0)), and sort "
+        "listings.",
+    ),
+    "unseeded": (
+        "Drawn anew in each process, and not registered: {}.",
+        "Register it, as in objects={'name': value}, or draw it from a seeded generator.",
+    ),
+    "not-restored": (
+        "restore() did not bring back what was saved: {}.",
+        "Look for it in skip=[...], and check that load_state_dict() sets all that state_dict() "
+        "returns.",
+    ),
+    "loop": (
+        "The resumed loop does not go on with the saved pass of {}. A peek or an extra pass after "
+        "restore() uses it up.",
+        "Write the outer loop as `for epoch in loader.epochs(n)`.",
+    ),
+    "random": (
+        "The resume draws other random numbers than the first run did. Something draws or seeds "
+        "between restore() and the loop, or after step() in the loop's body.",
+        "Call restore() just before the loop, and step() last in its body.",
+    ),
+    "missing-state": (
+        "Some state is missing, since two resumes agree with each other. Either the loop changes "
+        "it after step(), or code after restore() resets it, or it lives where the audit cannot "
+        "see it.",
+        "Call restore() just before the loop and step() last in its body, and register whatever "
+        "the loop carries from one step to the next.",
+    ),
+    "nondeterministic": (
+        "The script is not deterministic: two resumes from one checkpoint differ from each other, "
+        "so no checkpoint can make it exact.",
+        "Call torch.use_deterministic_algorithms(True), turn off cudnn.benchmark, and look for "
+        "results that depend on the time, on threads or on an unseeded generator.",
+    ),
+}
+_REGISTER = {
+    "scheduler": "Pass it to the manager: scheduler=..., or objects={...} for a second one.",
+    "optimizer": "Pass it to the manager: optimizer=..., or objects={...} for a second one.",
+    "scaler": "Pass it to the manager as scaler=...",
+    "loader": "Build it as safeckpt.DataLoader, and pass it to the manager as loader=...",
+    "count": "Use the manager's global_step, or keep the value in its extra. A name that starts "
+    "with an underscore tells the audit that the value is meant to start over.",
+    "number": "Keep the value in the manager's extra.",
+}
+_NOTES = {
+    "lost": "Also lost on resume, and not registered: {}.",
+    "restarts": "Not registered, and different after a resume: {}. That is harmless in what is "
+    "only printed; keep anything else in the manager's extra.",
+    "clock": "Left out, as different in every run like a clock: {}.",
+    "scheduler": "Not registered: {}. That made no difference here; to be sure, pass it to the "
+    "manager, or audit with an --at that comes after it has stepped.",
+    "root": "The root has another name in each run, now {}. A real resume needs the old one.",
+}
+
+
+def announce(message: str) -> None:
+    say(f"audit: {message}", sys.stderr)
+
+
+def _listed(names: Collection[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(list(names)[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def _advice(verdict: Verdict) -> tuple[str, str]:
+    explanation, remedy = _CAUSES[verdict.cause or ""]
+    if verdict.suspects and "{}" not in explanation:
+        explanation += " Look at {}."
+    if not remedy:
+        kind = next(iter(verdict.suspects.values()))
+        remedy = _REGISTER.get(kind, "Pass it to the manager, as in objects={'name': value}.")
+    return explanation.format(_listed(verdict.suspects)), remedy
+
+
+def _notes(verdict: Verdict) -> list[str]:
+    return [_NOTES[kind].format(_listed(names)) for kind, names in verdict.notes.items()]
+
+
+def _thing(difference: Difference) -> str:
+    thing = _THINGS.get(difference.kind, "{}").format(difference.name)
+    if "#" in (difference.first[:1], difference.resumed[:1]):  # digests tell a reader nothing
+        return thing
+    return f"{thing}: {difference.first} in the first run, {difference.resumed} in the resume"
+
+
+def verdict_text(verdict: Verdict) -> str:
+    found, rows = verdict.difference, []
+    if found is None:
+        ranks = f" on {verdict.ranks} ranks" if verdict.ranks > 1 else ""
+        headline = (
+            f"Exact: resumed from step {verdict.saved_at}, the script repeats every step up to "
+            f"{verdict.last_step} bit for bit{ranks}."
+        )
+    else:
+        rank = f" on rank {found.rank}" if verdict.ranks > 1 else ""
+        headline = f"Diverged at step {found.step}{rank}, resumed from step {verdict.saved_at}."
+        explanation, remedy = _advice(verdict)
+        rows = [("differs", _thing(found)), ("cause", explanation), ("remedy", remedy)]
+    lines = [headline]
+    for label, text in rows + [("note", note) for note in _notes(verdict)]:
+        lines += textwrap.wrap(
+            printable(text),
+            100,
+            initial_indent=f"  {label:9}",
+            subsequent_indent=" " * 11,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    return "\n".join(lines)
+
+
+def verdict_json(verdict: Verdict) -> str:
+    found = verdict.difference
+    explanation, remedy = _advice(verdict) if found else (None, None)
+    fields = ("step", "rank", "kind", "name", "first", "resumed")
+    result = {
+        "result": "diverged" if found else "exact",
+        "saved_at": verdict.saved_at,
+        "last_step": verdict.last_step,
+        "ranks": verdict.ranks,
+        "difference": found and {name: getattr(found, name) for name in fields},
+        "cause": verdict.cause,
+        "suspects": list(verdict.suspects),
+        "explanation": explanation,
+        "remedy": remedy,
+        "notes": _notes(verdict),
+    }
+    return json.dumps(result, indent=2)
+
+
+def failure_text(failure: CannotAudit) -> str:
+    lines = [str(failure)]
+    if failure.output:
+        lines.append("Its output ended with:")
+        lines += [f"  {line}" for line in failure.output.split("\n")]
+    return "\n".join(lines)
+
+
+def failure_json(failure: CannotAudit) -> str:
+    result = {"result": "failed", "explanation": str(failure), "output": failure.output}
+    return json.dumps(result, indent=2)

@@ -1,0 +1,208 @@
+"""One process of the script under audit: when it saves, what it records, and when it stops."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from filelock import FileLock
+
+from safeckpt.cli.audit.digests import text_of
+from safeckpt.cli.audit.live import live_state
+from safeckpt.cli.audit.records import Batches, Moment, Status, Tally
+from safeckpt.cli.audit.registered import registered_state
+from safeckpt.cli.audit.roots import Roots, copy_root
+from safeckpt.cli.audit.window import default_window
+from safeckpt.data.loader import DataLoader
+from safeckpt.manager import CheckpointManager
+
+_MOST_CALLS = 1000
+
+
+@dataclass(eq=False)
+class Track:
+    """The managers of one root."""
+
+    index: int
+    tally: Tally
+    path: Path
+    manager: CheckpointManager | None = None
+    epoch_length: int | None = None
+    batches: dict[str, Batches] = field(default_factory=dict)
+    saves: int = 0
+
+
+class Session:
+    def __init__(self, roots: Roots, rank: int) -> None:
+        self.pid, self._thread = os.getpid(), threading.get_ident()
+        self._roots, self._folder, self._plan = roots, roots.folder, roots.plan
+        self._status = Status(rank=rank)
+        self._first = self._plan.first.get(rank, Status()) if self._plan.first else None
+        self._tracks: list[Track] = []
+        self._saving: list[Track] = []  # those that have saved, while the checkpoint's step lasts
+        self._saved_progress = 0
+
+    def track(self, root: str) -> Track:
+        for track in self._tracks:
+            if track.tally.root == root:
+                return track
+        index, before = len(self._tracks), self._first.managers if self._first else []
+        # A root that is named after the time is still the same run's.
+        same = before[index] if index < len(before) and before[index].asked_to_restore else None
+        tally = Tally(root=root, scratch=self._roots.add(root, same.scratch if same else None))
+        tally.steps = any(each.steps for each in before if each.scratch == tally.scratch)
+        self._tracks.append(Track(index, tally, self._folder.roots / tally.scratch))
+        self._status.managers.append(tally)
+        self._folder.write_status(self._status)
+        return self._tracks[-1]
+
+    def handed_out(self, source: Any, batch: Any) -> None:
+        if self._first is None and self._status.lead is None:
+            return
+        names = [
+            name
+            for manager in self._managers()
+            for name, loader in loaders_of(manager).items()
+            if source is loader or (source is loader.dataset and not isinstance(loader, DataLoader))
+        ]
+        dataset = source.dataset if isinstance(source, torch.utils.data.DataLoader) else source
+        name = names[0] if names else f"a loader of {type(dataset).__name__}"
+        threaded, digest = threading.get_ident() != self._thread, text_of([batch])
+        for track in self._tracks:
+            track.batches.setdefault(name, Batches([], bool(names), threaded)).digests.append(
+                digest
+            )
+
+    def asked_to_restore(self, track: Track, *, from_own_root: bool) -> None:
+        track.tally.asked_to_restore = True
+        if from_own_root and self._first is not None and not track.tally.restored:
+            track.tally.restored = True
+            self._record(track, "restored", 0, None)
+        self._folder.write_status(self._status)
+
+    def called(self, track: Track, frame: FrameType, save: Callable[[], object] | None) -> None:
+        """After a ``step()``, which passes the way to save, or after a ``save()``."""
+        tally, manager = track.tally, track.manager
+        assert manager is not None
+        if tally.steps and save is None:
+            return
+        if save is not None and not tally.steps:
+            tally.steps, tally.calls = True, []
+        step = manager.global_step if tally.steps else max(manager.global_step, track.saves)
+        track.saves += not tally.steps
+        if track in self._saving:
+            self._saving = []
+        if self._first is None and (self._saving or self._is_due(track, step)):
+            self._checkpoint(track, step, frame, save or manager.wait)
+        elif self._first is not None or self._status.lead is not None:
+            tally.compared += 1
+            self._record(track, "step", step, frame)
+            if self._has_enough(track, step):
+                self._status.closer = track.index
+                self._stop()
+        if not tally.compared and len(tally.calls) < _MOST_CALLS:
+            tally.calls.append(step)
+        self._folder.write_status(self._status)
+
+    def _progress(self, track: Track, step: int) -> int:
+        """For the defaults. A script that only saves may count epochs, and not steps."""
+        if track.tally.steps or not track.epoch_length or track.manager is None:
+            return step
+        loader = next(iter(loaders_of(track.manager).values()))
+        batches = getattr(loader, "epoch", 0) * track.epoch_length + getattr(loader, "position", 0)
+        return max(step, batches)
+
+    def _is_due(self, track: Track, step: int) -> bool:
+        def standing(each: Track) -> tuple[bool, bool]:  # one for the best model has neither
+            return each.tally.steps, each.tally.asked_to_restore
+
+        if self._status.lead is not None or standing(track) < max(map(standing, self._tracks)):
+            return False
+        if self._plan.at is not None:
+            return step >= self._plan.at
+        return self._progress(track, step) >= default_window(track.epoch_length).at
+
+    def _checkpoint(
+        self, track: Track, step: int, frame: FrameType, save: Callable[[], object]
+    ) -> None:
+        """The lead saves, and so does each other manager that is called in the same step."""
+        save()
+        leads = not self._saving
+        for each in self._tracks if leads else [track]:
+            if each.manager is not None and each.manager._group.rank == 0:
+                each.manager.wait()
+                copy_root(each.path, self._folder.kept / each.tally.scratch)
+        if leads:
+            self._status.lead, self._status.saved_at = track.index, step
+            self._saved_progress = self._progress(track, step)
+        self._saving.append(track)
+        self._record(track, "saved", step, frame)
+
+    def _has_enough(self, track: Track, step: int) -> bool:
+        count, first = track.tally.compared, self._first
+        if first is not None:
+            scratches = [tally.scratch for tally in first.managers]
+            if track.tally.scratch not in scratches:
+                return False
+            index = scratches.index(track.tally.scratch)
+            # If the first run came to its end, one step more shows that this one does not.
+            spare = 0 if index == first.closer else 1 if index == first.lead else 2
+            return count >= first.managers[index].compared + spare
+        steps = self._plan.steps or default_window(track.epoch_length).steps
+        if track.index != self._status.lead:
+            return count > steps
+        if self._plan.steps is None:
+            return count >= steps or (
+                count > 1 and self._progress(track, step) >= self._saved_progress + steps
+            )
+        return count >= steps or step >= (self._status.saved_at or 0) + steps
+
+    def _managers(self) -> list[CheckpointManager]:
+        return [track.manager for track in self._tracks if track.manager is not None]
+
+    def _record(self, track: Track, event: str, step: int, frame: FrameType | None) -> None:
+        assert track.manager is not None
+        batches, track.batches, self._thread = track.batches, {}, threading.get_ident()
+        registries = [manager._registry for manager in self._managers()]
+        moment = Moment(
+            manager=track.index,
+            event=event,
+            step=step,
+            batches=batches,
+            state=registered_state(track.manager._registry, track.manager.global_step),
+            live=live_state(frame, registries) if frame else {},
+        )
+        self._folder.append(moment)
+
+    def _stop(self) -> NoReturn:
+        """Wait to be ended. Going on or unwinding would let the script write its final files."""
+        with contextlib.suppress(ValueError):  # off the main thread
+            for name in {"SIGTERM", "SIGCHLD"} & set(signal.Signals.__members__):
+                signal.signal(signal.Signals[name], signal.SIG_DFL)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        try:
+            self._folder.write_status(self._status)
+            FileLock(self._folder.lock).acquire()  # in case the audit itself is killed
+        finally:
+            os._exit(1)
+
+
+def loaders_of(manager: CheckpointManager) -> dict[str, Any]:
+    targets = {name: adapter.target for name, adapter in manager._registry.adapters.items()}
+    return {
+        name: each
+        for name, each in targets.items()
+        if isinstance(each, torch.utils.data.DataLoader)
+    }
