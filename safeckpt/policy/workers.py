@@ -160,7 +160,7 @@ def _keep_children_killable(blocked: Collection[int]) -> None:
 
 def _receive(link: _Link, inherited: object) -> None:
     while True:
-        if KNOWS_SENDER:
+        if sys.platform != "darwin" and KNOWS_SENDER:  # the first test is for mypy
             info = signal.sigwaitinfo(link.blocked)
             number, from_parent = info.si_signo, info.si_pid == link.parent
         else:

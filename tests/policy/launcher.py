@@ -21,7 +21,7 @@ def until(condition, what):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(0.02)
     return result
 
 
@@ -74,11 +74,15 @@ class Job:
     def output(self):
         return self._read("output")
 
+    @property
+    def has_ended(self):
+        return bool(self._read("status"))
+
     def said(self, event):
         return heard(self.directory, event)
 
     def wait_for(self, event):
-        until(lambda: self.said(event) or self._read("status"), event)
+        until(lambda: self.said(event) or self.has_ended, event)
         assert self.said(event), f"the job ended before {event}:\n{self.output}"
         return self.said(event)[0]
 

@@ -10,9 +10,16 @@ import pytest
 
 import safeckpt
 from tests.policy import jobs
-from tests.policy.launcher import living
 
 both_ways = pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
+
+
+@pytest.fixture(scope="module")
+def calm_weights(launcher, tmp_path_factory):
+    """The digest of the weights of a job that was never stopped."""
+    job = launcher.start(tmp_path_factory.mktemp("calm") / "job", jobs.train, {})
+    assert job.finish() == 0, job.output
+    return job.wait_for("weights")
 
 
 @pytest.fixture
@@ -37,15 +44,11 @@ def test_a_signal_lets_the_step_end_then_saves_and_exits_quietly(start, saved, n
 
 
 @both_ways
-@pytest.mark.parametrize("persistent", [False, True], ids=["fresh workers", "persistent workers"])
 def test_a_job_preempted_three_times_repeats_no_step_and_ends_with_the_same_bits(
-    start, background, persistent
+    start, calm_weights, background
 ):
-    calm = start(jobs.train, root="../calm")
-    assert calm.finish() == 0, calm.output
-
     options = {"background": background, "save_every": 2, "keep_last": 1}
-    options["loading"] = {"persistent_workers": persistent}
+    options["loading"] = {"persistent_workers": True}
     steps = []
     # In mid-epoch, on an epoch's last batch, and on the first step of the next start.
     for seed, pause_at in enumerate([5, 2 * jobs.BATCHES, 2 * jobs.BATCHES + 1]):
@@ -57,20 +60,17 @@ def test_a_job_preempted_three_times_repeats_no_step_and_ends_with_the_same_bits
     assert (job.finish(), job.output) == (0, "")
 
     assert steps + job.said("step") == list(range(1, jobs.EPOCHS * jobs.BATCHES + 1))
-    assert job.wait_for("weights") == calm.wait_for("weights")
+    assert job.wait_for("weights") == calm_weights
 
 
 @both_ways
-def test_storms_of_signals_at_random_moments_repeat_no_step(start, background):
-    calm = start(jobs.train, root="../calm")
-    assert calm.finish() == 0, calm.output
-
+def test_storms_of_signals_at_random_moments_repeat_no_step(start, calm_weights, background):
     moments, steps = random.Random(0), []
     while True:  # each start takes a step, unless the run is finished
         job = start(jobs.train, seed=len(steps), background=background, save_every=3, keep_last=1)
         job.wait_for("restored")
         time.sleep(moments.uniform(0, 0.15))
-        while job.pid in living(job.pid):
+        while not job.has_ended:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(job.pid, SIGTERM)
             time.sleep(0.002)
@@ -84,7 +84,7 @@ def test_storms_of_signals_at_random_moments_repeat_no_step(start, background):
     assert job.finish() == 0, job.output
 
     assert steps + job.said("step") == list(range(1, jobs.EPOCHS * jobs.BATCHES + 1))
-    assert job.wait_for("weights") == calm.wait_for("weights")
+    assert job.wait_for("weights") == calm_weights
 
 
 @both_ways

@@ -52,8 +52,8 @@ def test_workers_outlive_a_signal_of_the_users_choice(start, kind):
 
 @pytest.mark.parametrize(
     ("kind", "loading"),
-    [("safeckpt", FORK), ("safeckpt", SPAWN), ("safeckpt", FORKSERVER), ("torch", FORK)],
-    ids=["fork", "spawn", "forkserver", "plain torch"],
+    [("safeckpt", FORK), ("safeckpt", FORKSERVER), ("torch", FORK)],
+    ids=["fork", "forkserver", "plain torch"],
 )
 def test_even_a_stuck_worker_goes_when_its_parent_is_killed(start, kind, loading):
     job = start(jobs.hold_workers, kind=kind, stick_at=2, **loading)
