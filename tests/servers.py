@@ -132,9 +132,11 @@ def gcs():
     command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--quiet"]
     command += ["--host", server.host, "--port", str(server.port)]
     with _running(server, lambda _: command, "/"):
+        # It would keep what is deleted, and slow down with each object.
+        bucket = {"name": BUCKET, "softDeletePolicy": {"retentionDurationSeconds": "0"}}
         request = urllib.request.Request(
             f"{server.endpoint}/storage/v1/b?project=tests",
-            json.dumps({"name": BUCKET}).encode(),
+            json.dumps(bucket).encode(),
             {"Content-Type": "application/json"},
         )
         _direct.open(request, timeout=60).close()

@@ -120,5 +120,5 @@ class Place:
         if self.kind == "memory":
             self.fs.store.clear()
             self.fs.pseudo_dirs[:] = [""]
-        elif self.kind == "gcs":  # it slows down with every object that it has ever held
+        elif self.kind == "gcs":  # it slows down with each object
             self.fs.call("GET", f"{self.server.endpoint}/wipe?keep-buckets=true")
