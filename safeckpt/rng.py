@@ -1,6 +1,8 @@
 """Reading, setting and seeding random generators, the global ones included."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -101,10 +103,22 @@ def set_global_state(state: dict[str, Any]) -> None:
         states = dict(enumerate(saved["states"]))
         then = saved["current"]
         now = _current_device(module) if kind in in_use else then
+        if kind not in in_use:  # or a manual_seed() that waits for the device would come after us
+            module.init()
         states[then], states[now] = states.get(now), states[then]
         for index, stream in states.items():
             if stream is not None and index < module.device_count():
                 module.set_rng_state(stream, index)
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[dict[str, Any]]:
+    """Gives the global state, and undoes whatever the block draws."""
+    state = get_global_state()
+    try:
+        yield state
+    finally:
+        set_global_state(state)
 
 
 def reseed_global(seed: int) -> None:

@@ -37,6 +37,8 @@ class Shared:
     gradients: Gradients
     #: Every registered parameter under every name that it has.
     parameters: Callable[[], dict[str, torch.Tensor]]
+    #: Every tensor of a registered module, and every tensor that is registered by itself.
+    tensors: Callable[[], Iterable[torch.Tensor]]
     #: The global ranks that save together, or None for this process alone.
     ranks: list[int] | None = None
 
@@ -51,6 +53,7 @@ class Restoring:
     #: The objects that differed between the ranks that saved.
     per_rank: frozenset[str] = frozenset()
     resized: bool = False  # the number of ranks has changed
+    skipped: frozenset[str] = frozenset()
     problems: list[str] = field(default_factory=list)
     overruled: list[str] = field(default_factory=list)  # the script's values that gave way
     notices: list[str] = field(default_factory=list)
@@ -66,6 +69,8 @@ class Adapter(ABC, Generic[T]):
     kind: ClassVar[str]
     #: Whether loaded tensors go to their saved device first, as opposed to staying on the CPU.
     keeps_device: ClassVar[bool] = False
+    #: Otherwise, the endings of those keys of the state whose tensors go there all the same.
+    device_keys: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, name: str, target: T, shared: Shared) -> None:
         self.name, self.target, self.shared = name, target, shared
@@ -122,14 +127,24 @@ def misfit(saved: Any, live: torch.Tensor) -> str | None:
         return f"shape {tuple(saved.shape)} in the checkpoint, {tuple(live.shape)} now"
     if saved.dtype != live.dtype:
         return f"{saved.dtype} in the checkpoint, {live.dtype} now"
+    if saved.layout != live.layout:
+        return f"{saved.layout} in the checkpoint, {live.layout} now"
     if live.is_meta:
         return "on the meta device now, which holds no values: call to_empty() first"
+    if (index := distinct(live)) and not torch.equal(saved, saved[index].expand_as(saved)):
+        return "expanded now, so it cannot hold the checkpoint's values: clone() it"
     return None
+
+
+def distinct(tensor: torch.Tensor) -> tuple[slice, ...] | None:
+    """For an expanded tensor, the index of the values that it repeats."""
+    if tensor.layout is not torch.strided or tensor.is_contiguous() or all(tensor.stride()):
+        return None
+    return tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
 
 
 def copy_into(live: torch.Tensor, saved: torch.Tensor) -> None:
     with torch.inference_mode() if live.is_inference() else torch.no_grad():
-        if live.layout is torch.strided and 0 in live.stride():  # expanded: write each value once
-            index = tuple(slice(None) if stride else slice(1) for stride in live.stride())
+        if index := distinct(live):
             live, saved = live[index], saved[index]
         live.copy_(saved)

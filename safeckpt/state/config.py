@@ -5,11 +5,15 @@ import datetime
 import enum
 import inspect
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence, Set
+from decimal import Decimal
 from fnmatch import fnmatchcase
+from fractions import Fraction
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -17,8 +21,12 @@ import torch
 from safeckpt.errors import UnsupportedTypeError
 from safeckpt.format.tree import MAX_DEPTH
 from safeckpt.state.copies import differences
+from safeckpt.state.unwrap import imported_types
 
-_AS_TEXT = (torch.dtype, torch.device, datetime.date, datetime.time, datetime.timedelta, range)
+_AS_TEXT = (
+    *(torch.dtype, torch.device, np.dtype, datetime.date, datetime.time, datetime.timedelta),
+    *(range, Decimal, Fraction, UUID),
+)
 
 
 class Config:
@@ -72,7 +80,7 @@ class Config:
         if isinstance(value, os.PathLike):
             return os.fsdecode(value)
         if inspect.isclass(value) or inspect.isroutine(value):
-            return f"{value.__module__}.{value.__qualname__}"
+            return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
         if len(path) < MAX_DEPTH:
             if (fields := _fields(value)) is not None:
                 return {
@@ -93,12 +101,19 @@ class Config:
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, imported_types("omegaconf", "DictConfig")):  # reading a "???" raises
+        node, missing = cast(Any, value), sys.modules["omegaconf"].OmegaConf.is_missing
+        return {key: "???" if missing(node, key) else node[key] for key in node}
     if isinstance(value, Mapping):
         return value
     if isinstance(value, Namespace | SimpleNamespace):
         return vars(value)
     if isinstance(value, type):
         return None
+    # Before dataclasses: Hugging Face's have more than their fields, and to_dict() masks tokens.
+    for method in ("model_dump", "to_dict", "_asdict"):
+        if callable(getattr(value, method, None)):
+            return dict(getattr(value, method)())
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value.model_dump() if hasattr(value, "model_dump") else None
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None

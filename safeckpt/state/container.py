@@ -37,6 +37,10 @@ class ContainerAdapter(Adapter[Any]):
         super().__init__(name, target, shared)
         #: The objects inside that have adapters of their own, by name.
         self.members: dict[str, Any] = {}
+        self._skipped: frozenset[str] = frozenset()
+        #: While loading, by id: the views in it now, and the saved tensors that were views.
+        self._views: set[int] = set()
+        self._were_views: set[int] | None = None
 
     def capture(self) -> Captured:
         state = self.target
@@ -44,13 +48,31 @@ class ContainerAdapter(Adapter[Any]):
             state = dict(state) if isinstance(state, dict) else list(state)
         if self.members:
             state = _standing_in(state, {id(value): key for key, value in self.members.items()})
-        return Captured(state)
+        views = self._find_views(state)
+        return Captured(state, {"views": views} if views else None)
+
+    def _find_views(self, state: Any) -> list[torch.Tensor]:
+        """The tensors whose memory is a registered object's, as those of a ``state_dict()``."""
+        tensors = [tensor for tensor in _tensors(state, set()) if self._keeps(tensor)]
+        taken = set(map(_storage, self.shared.tensors())) - {0} if tensors else ()
+        return [tensor for tensor in tensors if _storage(tensor) in taken]
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         if not isinstance(saved.state, dict if isinstance(self.target, dict) else list):
             then, now = type(saved.state).__name__, type(self.target).__name__
             restoring.problems.append(f"{self.name}: a {then} in the checkpoint, a {now} now")
-        return lambda: self._fill(self.target, saved.state, set())
+
+        def apply() -> None:
+            self._skipped = restoring.skipped
+            self._load(saved.state, set(map(id, saved.notes["views"] if saved.notes else ())))
+
+        return apply
+
+    def _load(self, state: Any, were_views: set[int] | None = None) -> None:
+        """Views are never written to. With no ``were_views``, they all stay."""
+        views = self._find_views(self.target)  # held here, so that their ids stay theirs
+        self._views, self._were_views = set(map(id, views)), were_views
+        self._fill(self.target, state, set())
 
     def _keeps(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor that is in the container now takes the saved values in place."""
@@ -58,13 +80,19 @@ class ContainerAdapter(Adapter[Any]):
 
     def _fill(self, live: Any, saved: Any, done: set[int]) -> None:
         done.add(id(live))
+        old = dict(elements(live))
+        values = {
+            key: self._merged(old.get(key), new, done)
+            for key, new in elements(saved)
+            if not isinstance(new, Member) or new.name in self.members or key in old
+        }
+        if staying := {id(self.members[name]) for name in self._skipped if name in self.members}:
+            values |= {k: v for k, v in old.items() if k not in values and id(v) in staying}
         if isinstance(live, dict):
-            values = {key: self._merged(live.get(key), new, done) for key, new in saved.items()}
             live.clear()
             live.update(values)
         else:
-            old = [*live, *[None] * len(saved)]
-            live[:] = [self._merged(old[at], new, done) for at, new in enumerate(saved)]
+            live[:] = values.values()
 
     def _merged(self, live: Any, saved: Any, done: set[int]) -> Any:
         """The saved value, in the live object if that can be. ``done`` guards against aliases."""
@@ -79,6 +107,8 @@ class ContainerAdapter(Adapter[Any]):
         elif type(saved) is tuple:
             old = live if type(live) is tuple and len(live) == len(saved) else [None] * len(saved)
             return tuple(self._merged(a, b, done) for a, b in zip(old, saved, strict=True))
+        elif id(live) in self._views:
+            return live if self._were_views is None or id(saved) in self._were_views else saved
         elif isinstance(live, torch.Tensor) and self._keeps(live) and not misfit(saved, live):
             copy_into(live, saved)
         elif type(live) is type(saved) is np.ndarray and _takes(live, saved):
@@ -106,7 +136,7 @@ class ContainerAdapter(Adapter[Any]):
         for key in mark.get("large", ()):
             if key in self.target:
                 state[key] = self.target[key]
-        self._fill(self.target, state, set())
+        self._load(state)
 
     def hold(self) -> Action:
         state, before = copied(self.capture().state), list(elements(self.target))
@@ -114,7 +144,7 @@ class ContainerAdapter(Adapter[Any]):
         def undo() -> None:
             if isinstance(self.target, dict):  # so that whoever holds a value still holds ours
                 self.target.update({k: v for k, v in before if k not in self.target})
-            self._fill(self.target, copied(state), set())
+            self._load(copied(state))
 
         return undo
 
@@ -125,6 +155,20 @@ class ExtraAdapter(ContainerAdapter):
     def _keeps(self, tensor: torch.Tensor) -> bool:
         # Others may be views of something else, as the tensors of a `state_dict()` are.
         return tensor.is_leaf and tensor.requires_grad
+
+
+def _tensors(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    seen.add(id(value))
+    for _, item in elements(value):
+        if isinstance(item, dict | list | tuple) and id(item) not in seen:
+            yield from _tensors(item, seen)
+        elif isinstance(item, torch.Tensor):
+            yield item
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return tensor.untyped_storage().data_ptr() if plain else 0
 
 
 def _takes(live: "np.ndarray[Any, Any]", saved: "np.ndarray[Any, Any]") -> bool:

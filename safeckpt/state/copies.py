@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import UnsupportedTypeError
 from safeckpt.format.encode import StateEncoder
@@ -17,8 +18,9 @@ _NODE_BYTES = 64
 def copied(value: Any) -> Any:
     """A copy that later changes do not reach. Large tensors and unknown objects are shared."""
     if isinstance(value, torch.Tensor):
-        small = value.numel() * value.element_size() <= _SMALL_BYTES
-        return value.detach().clone() if small and not torch.nn.parameter.is_lazy(value) else value
+        if is_lazy(value) or value.numel() * value.element_size() > _SMALL_BYTES:
+            return value
+        return value.detach().clone().requires_grad_(value.requires_grad)
     if isinstance(value, np.ndarray):
         return value.copy() if value.nbytes <= _SMALL_BYTES else value
     if isinstance(value, dict):
@@ -40,7 +42,7 @@ def is_small(value: Any) -> bool:
         item = waiting.pop()
         room -= _NODE_BYTES
         if isinstance(item, torch.Tensor):
-            room -= item.numel() * item.element_size()
+            room -= _SMALL_BYTES if is_lazy(item) else item.numel() * item.element_size()
         elif isinstance(item, np.ndarray):
             room -= item.nbytes
         elif isinstance(item, str | bytes | bytearray):
@@ -52,10 +54,15 @@ def is_small(value: Any) -> bool:
     if room < 0:
         return False
     try:
-        StateEncoder(lambda tensor: "It is distributed.").encode(value, "")
+        require_storable(value, "")
     except UnsupportedTypeError:
         return False
     return True
+
+
+def require_storable(value: Any, name: str) -> None:
+    """Raise now what the first save would, which may be hours away."""
+    StateEncoder(lambda tensor: "Convert it to a plain tensor.").encode(value, name)
 
 
 def same(a: Any, b: Any) -> bool:

@@ -1,32 +1,42 @@
-"""Whether a state dict fits a module, found out without loading it."""
+"""Whether a state dict fits a module, found out without loading it; and loading one that does."""
 
 import copy
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from safeckpt.state.base import misfit
+from safeckpt import rng
+from safeckpt.state.base import copy_into, distinct, misfit
 
 MISSING = "missing from the checkpoint"
 UNEXPECTED = "only in the checkpoint"
+EXTRA_STATE = "_extra_state"
 
 
 def misfits(module: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
     """The keys that would not load as they are, each with the reason."""
     found = dict.fromkeys((key for key in saved if key not in live), UNEXPECTED)
-    casts: dict[str, str] = {}
+    casts: dict[str, str] = {}  # torch would load these, and lose something in silence
+    ties: dict[Hashable, str] = {}
     for key, value in live.items():
         if key not in saved:
             found[key] = MISSING
-        elif isinstance(value, torch.Tensor) and not key.endswith("_extra_state"):
-            if is_lazy(value) or not (reason := misfit(saved[key], value)):
-                continue
-            shaped = isinstance(saved[key], torch.Tensor) and saved[key].shape == value.shape
-            (casts if shaped else found)[key] = reason
+        elif isinstance(value, torch.Tensor) and not key.endswith(EXTRA_STATE):
+            new = saved[key]
+            if is_lazy(value):
+                if isinstance(new, torch.Tensor) and new.dtype != value.dtype:
+                    casts[key] = f"{new.dtype} in the checkpoint, {value.dtype} now"
+            elif reason := misfit(new, value):
+                shaped = isinstance(new, torch.Tensor) and new.shape == value.shape
+                (casts if shaped else found)[key] = reason
+            elif (place := _place(value)) and (first := ties.setdefault(place, key)) != key:
+                other = saved[first]
+                if _place(new) != _place(other) and not torch.equal(new, other):
+                    casts[key] = f"tied to {first} now, and different from it in the checkpoint"
     # A module with loading logic of its own may cope. Only a trial on a copy can tell.
     trials: dict[str, bool] = {}
     for key in list(found):
@@ -36,6 +46,29 @@ def misfits(module: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]
         if owner is not None and trials[owner]:
             del found[key]
     return found | casts
+
+
+def _is_dense(value: Any) -> bool:
+    plain = type(value) in (torch.Tensor, nn.Parameter)
+    return plain and value.layout is torch.strided and not value.is_nested
+
+
+def _place(tensor: torch.Tensor) -> Hashable:
+    """The same for tensors that are tied; None where that cannot be told."""
+    if not _is_dense(tensor) or not tensor.numel():
+        return None
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+
+
+def load(module: nn.Module, live: Mapping[str, Any], state: dict[str, Any], *, strict: bool) -> Any:
+    """``load_state_dict``, which cannot itself write to an expanded tensor."""
+    for key, tensor in live.items():
+        if not _is_dense(tensor) or not distinct(tensor) or key.endswith(EXTRA_STATE):
+            continue
+        if not misfit(state.get(key), tensor):
+            copy_into(tensor, state[key])
+            state[key] = tensor  # copying a tensor to itself does nothing
+    return module.load_state_dict(state) if strict else module.load_state_dict(state, strict=False)
 
 
 def _owner_with_logic(module: nn.Module, key: str) -> str | None:
@@ -50,8 +83,9 @@ def _owner_with_logic(module: nn.Module, key: str) -> str | None:
             or module._load_state_dict_post_hooks
         ) and not hasattr(module, "reshard"):  # FSDP2's hook only reshards
             owner = ".".join(path[:depth])
-        child = module._modules.get(path[depth]) if depth < len(path) else None
-        if child is None:
+        if depth == len(path) or path[depth] not in module._modules:
+            break
+        if (child := module._modules[path[depth]]) is None:
             break
         module = child
     return owner
@@ -59,7 +93,7 @@ def _owner_with_logic(module: nn.Module, key: str) -> str | None:
 
 def _loads(module: nn.Module, path: str, saved: Mapping[str, Any]) -> bool:
     try:
-        with torch.random.fork_rng(devices=[]):
+        with rng.preserved():
             result = copy.deepcopy(module).load_state_dict(below(saved, path))
     except Exception:
         return False

@@ -25,9 +25,6 @@ class GlobalRandomAdapter(Adapter[None]):
         _check_numpy(saved.state["numpy"])
         return lambda: rng.set_global_state(saved.state)
 
-    def mark(self) -> Any:
-        return rng.get_global_state()
-
     def rewind(self, mark: Any) -> None:
         rng.set_global_state(mark)
 

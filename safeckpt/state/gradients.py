@@ -16,19 +16,27 @@ ZEROS = "zeros"
 class _Use(NamedTuple):
     gradient: "weakref.ref[torch.Tensor]"
     version: int
-    reused: bool  # the step before saw the same tensor, so the loop does not set it to None
+    reused: bool  # the loop zeroes this optimizer's gradients in place
 
 
 class Gradients:
     def __init__(self) -> None:
-        #: How many optimizer steps there were that should have moved a parameter.
-        self.steps = 0
+        self._steps = self._doubtful_steps = 0
+        self._overflow: torch.Tensor | None = None
         self._used: dict[int, _Use] = {}
         self._hooks: list[RemovableHandle] = []
 
+    @property
+    def steps(self) -> int:
+        """How many optimizer steps there were that should have moved a parameter."""
+        if self._overflow is not None and not self._overflow.any():
+            self._steps += self._doubtful_steps
+        self._doubtful_steps, self._overflow = 0, None
+        return self._steps
+
     def watch(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
         self.unwatch()
-        for optimizer in optimizers:
+        for optimizer in dict.fromkeys(optimizers):
             hook = torch.compiler.disable(self._stepped)
             self._hooks.append(optimizer.register_step_post_hook(hook))
 
@@ -37,16 +45,19 @@ class Gradients:
             self._hooks.pop().remove()
 
     def _stepped(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        used, paused = self._used, True
-        for group in optimizer.param_groups:
-            rate = group.get("lr")
-            paused &= "initial_lr" in group and isinstance(rate, int | float) and rate == 0
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
-                    last = used.get(id(parameter))
-                    reused = last is not None and last.gradient() is gradient
-                    used[id(parameter)] = _Use(weakref.ref(gradient), gradient._version, reused)
-        self.steps += not paused
+        used, groups = self._used, optimizer.param_groups
+        held = (parameter for group in groups for parameter in group["params"])
+        seen = [(id(each), gradient) for each in held if (gradient := each.grad) is not None]
+        reused = any(key in used and used[key].gradient() is gradient for key, gradient in seen)
+        for key, gradient in seen:
+            used[key] = _Use(weakref.ref(gradient), gradient._version, reused)
+        if all(map(_is_paused, groups)):
+            return
+        # A scaler leaves it to a fused optimizer to skip a step. Asking would wait for the device.
+        if isinstance(overflow := getattr(optimizer, "found_inf", None), torch.Tensor):
+            self._doubtful_steps, self._overflow = self._doubtful_steps + 1, overflow
+        else:
+            self._steps += 1
 
     def capture(self, named: Named) -> dict[str, Any]:
         pending: dict[str, Any] = {}
@@ -69,7 +80,9 @@ class Gradients:
         def fits(value: Any, parameter: torch.Tensor) -> bool:
             if isinstance(value, str) or torch.nn.parameter.is_lazy(parameter):
                 return True
-            return isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
+                return False
+            return _gradient_dtype(parameter) in (None, value.dtype)
 
         return [
             f"{owner}: the pending gradient of {name} fits no parameter"
@@ -87,7 +100,8 @@ class Gradients:
             if value is None:
                 parameter.grad = None
             elif isinstance(value, str):
-                parameter.grad = zeros = torch.zeros_like(parameter)
+                zeros = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
+                parameter.grad = zeros
                 self._used[id(parameter)] = _Use(weakref.ref(zeros), zeros._version, True)
             elif _is_plain(value):
                 parameter.grad = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
@@ -98,6 +112,17 @@ class Gradients:
         """The pending gradients, safe from being zeroed in place."""
         pending = self.capture(named).items()
         return {name: value if isinstance(value, str) else value.clone() for name, value in pending}
+
+
+def _is_paused(group: dict[str, Any]) -> bool:
+    """Whether a scheduler holds the rate at zero, as at the start of a warm-up."""
+    rate = group.get("lr")
+    return "initial_lr" in group and getattr(rate, "is_cpu", True) and bool(rate == 0)
+
+
+def _gradient_dtype(parameter: torch.Tensor) -> torch.dtype | None:
+    """None if it takes any. In an older torch it takes only its own."""
+    return getattr(parameter, "grad_dtype", parameter.dtype)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -37,8 +37,9 @@ def merged(saved: Any, old: Any, new: Any) -> Any:
             key: merged(value, old[key], new[key]) if key in old and key in new else value
             for key, value in saved.items()
         }
-    if all(type(each) is list for each in (saved, old, new)) and len(saved) == len(old) == len(new):
-        return list(map(merged, saved, old, new))
+    if all(type(each) is list for each in (saved, old, new)) and len(old) == len(new):
+        pad = len(saved) - len(old)  # a group that was added in training follows the first
+        return list(map(merged, saved, old + old[:1] * pad, new + new[:1] * pad))
     return new if same(saved, old) else saved
 
 

@@ -9,6 +9,7 @@ from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved
 
 class LoaderAdapter(Adapter[Any]):
     kind = "loader"
+    keeps_device = True  # its state holds the marks of the other objects
     #: Set for the save at the end of training, which resumes where the loop stopped.
     stopping = False
 

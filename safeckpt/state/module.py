@@ -1,6 +1,5 @@
 """Modules: the unwrapped state dict, modes, ``requires_grad`` flags and pending gradients."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,35 +8,50 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import warn
-from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Shared, copy_into
-from safeckpt.state.fit import misfits
-from safeckpt.state.unwrap import unwrapped, wrapper_modes
+from safeckpt.state import ddp, fsdp
+from safeckpt.state.base import (
+    Action,
+    Adapter,
+    Captured,
+    Restoring,
+    Saved,
+    Shared,
+    copy_into,
+    nothing,
+)
+from safeckpt.state.copies import copied
+from safeckpt.state.fit import EXTRA_STATE, load, misfits
+from safeckpt.state.trainables import Trainables, freeze, frozen_in
+from safeckpt.state.unwrap import Survey
 
 _HELD_BYTES = 64 << 20
 
 
 class ModuleAdapter(Adapter[nn.Module]):
     kind = "module"
+    device_keys = (EXTRA_STATE,)
 
     def __init__(self, name: str, target: nn.Module, shared: Shared) -> None:
         super().__init__(name, target, shared)
-        #: The frozen parameters as the script built them, and as the run that goes on did.
-        self._script = self._built = self.mark()["frozen"]
+        self._trainables = Trainables(name, self._survey().parameters, shared.gradients)
 
-    def _named(self) -> dict[str, nn.Parameter]:
-        with unwrapped(self.target, self.name) as module:
-            return dict(module.named_parameters(remove_duplicate=False))
+    def _survey(self) -> Survey:
+        fsdp.reshard(self.target)
+        return Survey(self.target, self.name)
 
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return ((f"{self.name}.{key}", value) for key, value in self._named().items())
+        return ((f"{self.name}.{key}", value) for key, value in self._survey().parameters.items())
 
     def capture(self) -> Captured:
-        with unwrapped(self.target, self.name) as module:
+        survey = self._survey()
+        named = survey.parameters
+        with survey.unwrapped() as module:
             state = module.state_dict()
-            named = dict(module.named_parameters(remove_duplicate=False))
-            notes = _flags(module, named)
-        notes["frozen_as_built"] = self._built
-        notes["gradients"] = self.shared.gradients.capture(named.items())
+        notes = {"eval": survey.evaluating(), **self._trainables.capture(named)}
+        if wrappers := ddp.capture(self.target, self.shared.ranks):
+            notes["ddp"] = wrappers
+        if unreduced := fsdp.capture(self.name, self.target, named):
+            notes["unreduced"] = unreduced
         notes["uninitialized"] = [key for key, value in state.items() if is_lazy(value)]
         for key in notes["uninitialized"]:
             del state[key]
@@ -46,73 +60,54 @@ class ModuleAdapter(Adapter[nn.Module]):
 
     def counterparts(self, outline: Saved) -> Iterator[tuple[Any, Any]]:
         yield from super().counterparts(Saved(outline.state))
-        named = self._named()
+        named = self._survey().parameters
         yield from ((array, named.get(key)) for key, array in outline.notes["gradients"].items())
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         state, notes = saved
-        with unwrapped(self.target, self.name) as module:
+        survey, evaluating = self._survey(), set(notes["eval"])
+        with survey.unwrapped() as module:
             live = module.state_dict()
-            named = dict(module.named_parameters(remove_duplicate=False))
-            lazy = {key: live[key] for key in notes["uninitialized"] if key in live}
-            lazy = {key: value for key, value in lazy.items() if is_lazy(value)}
-            state.update(lazy)
+            lazy = [key for key in notes["uninitialized"] if key in live and is_lazy(live[key])]
+            state.update({key: live[key] for key in lazy})
             found = misfits(module, live, state)
-        gradients = notes["gradients"]
-        restoring.problems += [f"{self.name}.{key}: {why}" for key, why in found.items()]
-        if not found:
-            restoring.problems += self.shared.gradients.problems(self.name, named, gradients)
-        if restoring.resized and any(type(value) is torch.Tensor for value in gradients.values()):
-            restoring.notices.append(
-                f"{self.name} was saved in the middle of gradient accumulation by another number "
-                "of ranks, so the next optimizer step weighs its samples unevenly."
-            )
-
-        frozen, built = set(notes["frozen"]), list(notes["frozen_as_built"])
-        changed = [key for key in set(built) ^ set(self._script) if key in named]
-        if restoring.new_hyperparameters:
-            built = self._script
-            frozen = frozen.difference(changed) | set(built).intersection(changed)
-        else:
-            restoring.overruled += [
-                f"{self.name}.{key}.requires_grad: {key not in built} in the checkpoint, "
-                f"{key in built} now"
-                for key in sorted(changed)
-            ]
-        flags = {"eval": set(notes["eval"]), "frozen": frozen}
+        if found:
+            restoring.problems += [f"{self.name}.{key}: {why}" for key, why in found.items()]
+            return nothing
+        apply_trainables = self._trainables.check(survey.parameters, notes, restoring)
+        apply_ddp = ddp.check(self.name, self.target, self.shared.ranks, notes, restoring)
+        apply_fsdp = fsdp.check(self.name, self.target, survey.parameters, notes, restoring)
+        for key in lazy:  # loading would try to copy from them
+            del state[key]
 
         def apply() -> None:
-            with unwrapped(self.target, self.name) as module:
-                if lazy:  # loading would try to copy from them
-                    module.load_state_dict(_without(state, lazy), strict=False)
-                else:
-                    module.load_state_dict(state)
-            self.rewind(flags)
-            self._built = built
-            self.shared.gradients.apply(self._named().items(), gradients)
+            with survey.unwrapped() as module:
+                load(module, live, state, strict=not lazy)
+            loaded = self._survey()
+            loaded.set_modes(evaluating)
+            apply_trainables(loaded.parameters)
+            apply_ddp()
+            apply_fsdp()
 
         return apply
 
     def mark(self) -> Any:
-        with unwrapped(self.target, self.name) as module:
-            return _flags(module, dict(module.named_parameters(remove_duplicate=False)))
+        survey = self._survey()
+        return {"eval": survey.evaluating(), "frozen": frozen_in(survey.parameters)}
 
     def rewind(self, mark: Any) -> None:
-        evaluating, frozen = set(mark["eval"]), set(mark["frozen"])
-        with unwrapped(self.target, self.name) as module:
-            # Not train(): a module may override it to do more, such as merging weights.
-            for key, each in module.named_modules(remove_duplicate=False):
-                if each.training == (key in evaluating):
-                    each.training = key not in evaluating
-            for key, parameter in module.named_parameters(remove_duplicate=False):
-                if parameter.requires_grad == (key in frozen):
-                    parameter.requires_grad = key not in frozen
-        wrapper_modes(self.target)
+        survey = self._survey()
+        survey.set_modes(set(mark["eval"]))
+        freeze(survey.parameters, set(mark["frozen"]))
 
     def hold(self) -> Action:
-        flags, gradients = self.mark(), self.shared.gradients.hold(self._named().items())
+        survey = self._survey()
+        evaluating, undo_trainables = survey.evaluating(), self._trainables.hold(survey.parameters)
+        modules, undo_ddp = survey.modules.values(), ddp.hold(self.target, self.shared.ranks)
+        slots = [(each, *item) for each in modules for item in each._buffers.items()]
+        extras = [(each, copied(each.get_extra_state())) for each in modules if _has_extra(each)]
         copies, versions, room = [], [], _HELD_BYTES
-        for key, tensor in itertools.chain(self.target.named_buffers(), self._named().items()):
+        for key, tensor in (*self.target.named_buffers(), *survey.parameters.items()):
             if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_inference():
                 continue
             if (size := tensor.numel() * tensor.element_size()) <= room:
@@ -122,8 +117,14 @@ class ModuleAdapter(Adapter[nn.Module]):
                 versions.append((key, tensor, tensor._version))
 
         def undo() -> None:
-            self.rewind(flags)
-            self.shared.gradients.apply(self._named().items(), gradients)
+            survey.set_modes(set(evaluating))
+            undo_trainables(survey.parameters)
+            undo_ddp()
+            for module, key, buffer in slots:
+                if buffer is not None and module._buffers[key] is not buffer:
+                    module._buffers[key] = buffer
+            for module, extra in extras:
+                module.set_extra_state(copied(extra))
             for tensor, copy in copies:
                 if tensor.shape == copy.shape:
                     copy_into(tensor, copy)
@@ -137,15 +138,7 @@ class ModuleAdapter(Adapter[nn.Module]):
         return undo
 
 
-def _flags(module: nn.Module, named: dict[str, nn.Parameter]) -> dict[str, Any]:
-    modules = module.named_modules(remove_duplicate=False)
-    return {
-        "eval": [key for key, each in modules if not each.training],
-        "frozen": [key for key, parameter in named.items() if not parameter.requires_grad],
-    }
-
-
-def _without(state: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    for key in keys:
-        del state[key]
-    return state
+def _has_extra(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state and not isinstance(
+        module, torch.jit.ScriptModule
+    )

@@ -1,6 +1,7 @@
 """Optimizers: state by parameter name and in its own dtypes, and groups added in training."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from safeckpt.errors import UnsupportedTypeError
 from safeckpt.state.base import (
     Action,
     Adapter,
@@ -20,31 +20,23 @@ from safeckpt.state.base import (
     misfit,
     nothing,
 )
-from safeckpt.state.copies import copied, differences, same
-from safeckpt.state.hyperparameters import Rescale, base_rate, reordered
-from safeckpt.state.unwrap import imported_types
-
-Group = dict[str, Any]
-_MEMBERS = ("params", "param_names")
-_RATES = ("lr", "initial_lr")
-
-
-def _settings(group: Group) -> Group:
-    return {key: copied(value) for key, value in group.items() if key not in _MEMBERS}
+from safeckpt.state.copies import copied, is_small, require_storable
+from safeckpt.state.groups import Group, assign, changes, match, settings, updated
+from safeckpt.state.hyperparameters import reordered
+from safeckpt.state.trainables import Trainables
 
 
 class OptimizerAdapter(Adapter[Optimizer]):
     kind = "optimizer"
+    device_keys = ("param_groups",)
 
     def __init__(self, name: str, target: Optimizer, shared: Shared) -> None:
-        if isinstance(target, imported_types("torch.distributed.optim", "ZeroRedundancyOptimizer")):
-            raise UnsupportedTypeError(
-                f"{name} is a ZeroRedundancyOptimizer, whose shards cannot be stored correctly. "
-                "Use a plain optimizer under DDP, or shard with FSDP2."
-            )
         super().__init__(name, target, shared)
+        require_storable(self.mark(), f"{name}.param_groups")
+        defaults = {k: v for k, v in settings(target.defaults).items() if is_small(v)}
         #: The settings as the script built them, and as the run that goes on did.
-        self._script = self._built = {"groups": self.mark(), "defaults": _settings(target.defaults)}
+        self._script = self._built = {"groups": self.mark(), "defaults": defaults}
+        self._loose = Trainables(name, self._tensors()[1], shared.gradients)
 
     def _tensors(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """The registered parameters, and by position this optimizer's others."""
@@ -71,7 +63,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
             "type": type(self.target).__name__,
             "built": self._built,
             "parameters": {name: tensor.detach() for name, tensor in loose.items()},
-            "gradients": self.shared.gradients.capture(loose.items()),
+            **self._loose.capture(loose),
         }
         trainable = {id(notes["parameters"][k]): t.requires_grad for k, t in loose.items()}
         state = {**state, "state": by_name, "param_groups": groups}
@@ -91,24 +83,25 @@ class OptimizerAdapter(Adapter[Optimizer]):
         registered, loose = self._tensors()
         tensors = registered | loose
         problems = self._misfits(saved, tensors, loose)
-        order = [] if problems else self._match(saved, tensors, restoring, problems)
-        restoring.problems += problems
-        if problems:
+        order, unmatched = ([], []) if problems else self._match(saved, tensors, restoring)
+        if problems := problems or unmatched:
+            restoring.problems += [f"{self.name}: {problem}" for problem in problems]
             return nothing
         restoring.group_order[id(self.target)] = order
+        apply_loose = self._loose.check(loose, notes, restoring)
         groups = reordered(state["param_groups"], order)
         built = {**notes["built"], "groups": reordered(notes["built"]["groups"], order)}
         if restoring.new_hyperparameters:
-            groups = [self._updated(group, built, at) for at, group in enumerate(groups)]
+            groups = [updated(group, at, built, self._script) for at, group in enumerate(groups)]
             built = self._script
         else:
-            changes = _changes(built["groups"], self._script["groups"], f"{self.name}.param_groups")
-            restoring.overruled += changes
+            path = f"{self.name}.param_groups"
+            restoring.overruled += changes(built["groups"], self._script["groups"], path)
 
         def apply() -> None:
             for name, value in notes["parameters"].items():
                 copy_into(loose[name], value)
-            self.shared.gradients.apply(loose.items(), notes["gradients"])
+            apply_loose(loose)
             self._load(state, groups, tensors)
             self._built = built
 
@@ -120,16 +113,14 @@ class OptimizerAdapter(Adapter[Optimizer]):
         state, notes = saved
         kind = type(self.target).__name__
         if notes["type"] != kind:
-            return [f"{self.name}: {notes['type']} in the checkpoint, {kind} now"]
+            return [f"{notes['type']} in the checkpoint, {kind} now"]
         names = [name for group in state["param_groups"] for name in group["params"]]
         problems = [
-            f"{self.name}: parameter {name} is only in the checkpoint"
-            for name in names
-            if name not in tensors
+            f"parameter {name} is only in the checkpoint" for name in names if name not in tensors
         ]
         for name, value in notes["parameters"].items():
             if name in loose and (reason := misfit(value, loose[name])):
-                problems.append(f"{self.name}: parameter {name}: {reason}")
+                problems.append(f"parameter {name}: {reason}")
         for name in names:  # in case the module itself is skipped, and so is not checked
             moments = [v for v in state["state"].get(name, {}).values() if torch.is_tensor(v)]
             live = tensors.get(name)
@@ -138,59 +129,22 @@ class OptimizerAdapter(Adapter[Optimizer]):
             alike = [v.shape for v in moments if v.ndim == live.ndim and 1 not in v.shape]
             if alike and live.shape not in alike and kind in vars(torch.optim) and kind != "LBFGS":
                 problems.append(
-                    f"{self.name}: the state of {name} has shape {tuple(alike[0])} in the "
+                    f"the state of {name} has shape {tuple(alike[0])} in the "
                     f"checkpoint, and the parameter {tuple(live.shape)} now"
                 )
-        return problems or self.shared.gradients.problems(self.name, loose, notes["gradients"])
+        return problems
 
     def _match(
-        self,
-        saved: Saved,
-        tensors: dict[str, torch.Tensor],
-        restoring: Restoring,
-        problems: list[str],
-    ) -> list[int]:
-        """The saved index of each group: first those that exist now, then those to rebuild."""
-        groups = [[id(tensors[name]) for name in g["params"]] for g in saved.state["param_groups"]]
-        free = dict(enumerate(map(set, groups)))
-        names = {id(tensor): name for name, tensor in tensors.items()}
-        order = []
-        for at, group in enumerate(self.target.param_groups):
-            members = list(map(id, group["params"]))
-            held = set(members)
-            index = max(free, key=lambda i: (free[i] == held, len(free[i] & held)), default=None)
-            if index is None or (held and not free[index] & held):
-                if at >= len(self._script["groups"]):
-                    break  # added in training after this checkpoint: it goes again
-                problems.append(f"{self.name}: group {at} is missing from the checkpoint")
-                continue
-            different = free.pop(index) ^ held
-            order.append(index)
-            if not restoring.new_hyperparameters:
-                problems += [
-                    f"{self.name}: {names[each]} is in group {at} "
-                    f"{'now' if each in held else 'in the checkpoint'} only"
-                    for each in sorted(different, key=names.__getitem__)
-                ]
-            if isinstance(self.target, torch.optim.LBFGS) and members != groups[index]:
-                problems.append(f"{self.name}: LBFGS needs its parameters in the saved order")
-        taken = {id(p) for group in self.target.param_groups[: len(order)] for p in group["params"]}
-        for index, held in free.items():
-            if index < len(saved.notes["built"]["groups"]) or held & taken:
-                problems.append(f"{self.name}: group {index} is only in the checkpoint")
-        return order + list(free)
-
-    def _updated(self, group: Group, built: dict[str, Any], at: int) -> Group:
-        """A saved group under the script's new settings. One added later follows the defaults."""
-        is_built = at < min(len(built["groups"]), len(self._script["groups"]))
-        old, new = (b["groups"][at] if is_built else b["defaults"] for b in (built, self._script))
-        rescale = Rescale(base_rate(old), base_rate(new))
-        updated = {**group, **{key: rescale(group[key]) for key in _RATES if key in group}}
-        for key, value in new.items():
-            changed = key not in old or not same(old[key], value)
-            if changed and key not in _RATES and (is_built or same(group.get(key), old.get(key))):
-                updated[key] = copied(value)
-        return updated
+        self, saved: Saved, tensors: dict[str, torch.Tensor], restoring: Restoring
+    ) -> tuple[list[int], list[str]]:
+        names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+        then = [[names[id(tensors[k])] for k in g["params"]] for g in saved.state["param_groups"]]
+        now = [[names[id(tensor)] for tensor in g["params"]] for g in self.target.param_groups]
+        if isinstance(self.target, torch.optim.LBFGS) and then != now:  # its state is one vector
+            return [], ["LBFGS needs the saved parameters, in the saved order"]
+        built = len(saved.notes["built"]["groups"]), len(self._script["groups"])
+        exact = not restoring.new_hyperparameters
+        return match(list(map(set, then)), list(map(set, now)), built, exact=exact)
 
     def _load(
         self, state: dict[str, Any], groups: list[Group], tensors: dict[str, torch.Tensor]
@@ -201,23 +155,24 @@ class OptimizerAdapter(Adapter[Optimizer]):
             members: list[Any] = [tensors[name] for name in group["params"]]
             if "param_names" in group:
                 members = list(zip(group["param_names"], members, strict=True))
-            optimizer.add_param_group({**_settings(group), "params": members})
+            optimizer.add_param_group({**settings(group), "params": members})
 
         by_id = {id(tensors[k]): value for k, value in state["state"].items() if k in tensors}
         values = {key: value for key, value in state["state"].items() if key not in tensors}
         before, packed = list(optimizer.param_groups), []
         parameters: list[torch.Tensor] = []
         for live, group in zip(before, groups, strict=True):
-            indices = list(range(len(parameters), len(parameters) + len(live["params"])))
+            # Not a list, which torch would search once for every tensor.
+            indices = range(len(parameters), len(parameters) + len(live["params"]))
             # A key that the script's group has and the saved one lacks is of a newer library.
-            packed.append({**_settings(live), **_settings(group), "params": indices})
+            packed.append({**settings(live), **settings(group), "params": indices})
             parameters += live["params"]
         values |= {at: by_id[id(p)] for at, p in enumerate(parameters) if id(p) in by_id}
         optimizer.load_state_dict({**state, "state": values, "param_groups": packed})
 
         # Whoever holds a group or its tensor learning rate must still hold the real one.
         for live, loaded in zip(before, list(optimizer.param_groups), strict=True):
-            _set(live, dict(loaded))
+            assign(live, dict(loaded))
         optimizer.param_groups[:] = before
         for group in before:
             for parameter in group["params"]:
@@ -227,45 +182,25 @@ class OptimizerAdapter(Adapter[Optimizer]):
                     optimizer.state[parameter] = _uncast(loaded, by_id[id(parameter)], like)
 
     def mark(self) -> Any:
-        return [_settings(group) for group in self.target.param_groups]
+        return [settings(group) for group in self.target.param_groups]
 
     def rewind(self, mark: Any) -> None:
         del self.target.param_groups[len(mark) :]  # the epoch's own code adds them again
-        for group, settings in zip(self.target.param_groups, mark, strict=False):
-            _set(group, copied(settings))
+        for group, values in zip(self.target.param_groups, mark, strict=False):
+            assign(group, copied(values))
 
     def hold(self) -> Action:
         optimizer, loose = self.target, self._tensors()[1]
         groups, mark, state = list(optimizer.param_groups), self.mark(), copy.copy(optimizer.state)
-        gradients = self.shared.gradients.hold(loose.items())
+        undo_loose = self._loose.hold(loose)
 
         def undo() -> None:
             optimizer.param_groups[:] = groups
             optimizer.state = copy.copy(state)
             self.rewind(mark)
-            self.shared.gradients.apply(loose.items(), gradients)
+            undo_loose(loose)
 
         return undo
-
-
-def _changes(old: list[Group], new: list[Group], path: str) -> list[str]:
-    """Where the script builds the groups otherwise. A key that one side lacks is no change."""
-    return [
-        line
-        for at, (a, b) in enumerate(zip(old, new, strict=False))
-        for key in a
-        if key in b and not (key == "lr" and "initial_lr" in a and "initial_lr" in b)
-        for _, line in differences(a[key], b[key], f"{path}.{at}.{key}")
-    ]
-
-
-def _set(group: Group, values: Group) -> None:
-    for key, value in values.items():
-        live = group.get(key)
-        if isinstance(live, torch.Tensor) and not misfit(value, live):
-            copy_into(live, value)
-        else:
-            group[key] = value
 
 
 def _uncast(loaded: Any, saved: Any, like: torch.Tensor | None) -> Any:
@@ -280,4 +215,6 @@ def _uncast(loaded: Any, saved: Any, like: torch.Tensor | None) -> Any:
         return {k: _uncast(v, saved[k], like) if k in saved else v for k, v in loaded.items()}
     if type(saved) in (list, tuple) and type(loaded) is type(saved) and len(loaded) == len(saved):
         return type(saved)(_uncast(a, b, like) for a, b in zip(loaded, saved, strict=True))
+    if type(saved) is deque and type(loaded) is deque:
+        return deque(_uncast(list(loaded), list(saved), like), saved.maxlen)
     return saved if isinstance(saved, str | bytes) else loaded

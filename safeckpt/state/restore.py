@@ -11,6 +11,7 @@ from safeckpt.errors import CheckpointError, MismatchError, bullets, warn
 from safeckpt.format.decode import on_cpu
 from safeckpt.format.single import StoredFile
 from safeckpt.format.stored import Stored, View
+from safeckpt.format.tree import children
 from safeckpt.format.values import Target, decoder_for, exists
 from safeckpt.state import dtensor
 from safeckpt.state.base import Action, Adapter, Restoring, Saved
@@ -55,6 +56,7 @@ class Restore:
             rng.derive_seed(stored.summary.body.xxh3, rank) if rank >= saved_size else None,
             frozenset(stored.body.per_rank),
             resized=saved_size != self._size,
+            skipped=frozenset(self._skipped),
         )
         nodes = {a.name: (view.objects[a.name].state, view.objects[a.name].notes) for a in adapters}
         targets = self._targets(view, adapters, nodes) if dtensor.in_use() else {}
@@ -63,6 +65,9 @@ class Restore:
         for adapter in adapters:
             place = self._place if adapter.keeps_device else on_cpu
             saved = Saved(*(decoder.decode(node, place) for node in nodes[adapter.name]))
+            for key, node in children(nodes[adapter.name][0]).items():
+                if key.endswith(adapter.device_keys):
+                    saved.state[key] = decoder.decode(node, self._place)
             with self._blaming(adapter, _UNCHANGED):
                 self._actions.append((adapter, adapter.check(saved, self._restoring)))
         self._refuse(self._restoring.problems)
@@ -131,20 +136,16 @@ class Restore:
     def apply(self) -> None:
         self._registry.forget_replay()
         self._registry.skipped = self._skipped
-        kept = rng.get_global_state() if "rng" in self._skipped else None
         # Users' own objects first: theirs is the only state that could not be checked.
         self._actions.sort(key=lambda pair: pair[0].kind != "stateful")
         done: list[str] = []
-        while self._actions:
-            adapter, action = self._actions.pop(0)  # which frees its tensors
-            outcome = (
-                f"Restored before it: {', '.join(done)}." if done else "Nothing else was changed."
-            )
-            with self._blaming(adapter, outcome):
-                action()
-            done.append(adapter.name)
-        if kept is not None:
-            rng.set_global_state(kept)
+        with rng.preserved() if "rng" in self._skipped else contextlib.nullcontext():
+            while self._actions:
+                adapter, action = self._actions.pop(0)  # which frees its tensors
+                outcome = f"Restored before it: {', '.join(done)}."
+                with self._blaming(adapter, outcome if done else "Nothing else was changed."):
+                    action()
+                done.append(adapter.name)
 
 
 def _skipped(registry: Registry, view: View, skip: Collection[str]) -> set[str]:

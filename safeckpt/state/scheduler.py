@@ -1,30 +1,34 @@
 """Learning-rate schedulers, nested ones too."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 
-from safeckpt.state.base import Action, Captured, Restoring, Saved, Shared, nothing
-from safeckpt.state.copies import copied, differences
+from safeckpt.state import schedules
+from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Shared, nothing
+from safeckpt.state.copies import copied, differences, require_storable
 from safeckpt.state.hyperparameters import Rescale, base_rate, merged, reordered
-from safeckpt.state.stateful import StatefulAdapter
 
 _RATES = ("base_lrs", "_last_lr")
 _BY_GROUP = (*_RATES, "lr_lambdas", "max_lrs", "min_lrs", "base_momentums", "max_momentums")
-_NESTED = "_schedulers"
 
 
-class SchedulerAdapter(StatefulAdapter):
+class SchedulerAdapter(Adapter[Any]):
     kind = "scheduler"
+    keeps_device = True
 
     def __init__(self, name: str, target: Any, shared: Shared) -> None:
         super().__init__(name, target, shared)
+        state = schedules.state_of(target)
+        require_storable(state, name)
         rates = [base_rate(group) for group in target.optimizer.param_groups]
         #: The state as the script built it, and as the run that goes on did.
-        self._script = self._built = copied({"state": target.state_dict(), "rates": rates})
+        self._script = self._built = copied({"state": state, "rates": rates})
 
     def capture(self) -> Captured:
-        return Captured(
-            self.target.state_dict(), {"type": _type(self.target), "built": self._built}
-        )
+        notes = {"type": _type(self.target), "built": self._built}
+        if own := schedules.own_functions(self.target):
+            notes["own_functions"] = own
+        return Captured(schedules.state_of(self.target), notes)
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         state, built, kind = saved.state, saved.notes["built"], _type(self.target)
@@ -32,11 +36,16 @@ class SchedulerAdapter(StatefulAdapter):
             problem = f"{self.name}: {saved.notes['type']} in the checkpoint, {kind} now"
             restoring.problems.append(problem)
             return nothing
+        restoring.problems += [
+            f"{self.name}: group {at} was added in training with an lr_lambda of its own, which "
+            "is code: add the group and its function before restore()"
+            for at in saved.notes.get("own_functions", ())
+            if at >= len(self.target.optimizer.param_groups)
+        ]
         order = restoring.group_order.get(id(self.target.optimizer))
         if order and order != sorted(order):
-            state = _by_group(state, _BY_GROUP, lambda values: reordered(values, order))
-            old = _by_group(built["state"], _BY_GROUP, lambda values: reordered(values, order))
-            built = {"state": old, "rates": reordered(built["rates"], order)}
+            trees = [state, built]
+            state, built = _by_group(trees, (*_BY_GROUP, "rates"), lambda v: reordered(v, order))
 
         old, new = _settings(built["state"], self._script["state"])
         if restoring.new_hyperparameters:
@@ -50,30 +59,41 @@ class SchedulerAdapter(StatefulAdapter):
             restoring.overruled += [line for _, line in differences(old, new, self.name)]
 
         def apply() -> None:
-            self.target.load_state_dict(state)
+            self.rewind([state])
             self._built = built
 
         return apply
 
+    def mark(self) -> Any:
+        return [copied(schedules.state_of(self.target))]
+
+    def rewind(self, mark: Any) -> None:
+        schedules.load(self.target, copied(mark[0]))
+
 
 def _type(scheduler: Any) -> str:
-    nested = ", ".join(map(_type, getattr(scheduler, _NESTED, ())))
+    nested = ", ".join(map(_type, getattr(scheduler, schedules.NESTED, ())))
     return type(scheduler).__name__ + (f"({nested})" if nested else "")
 
 
-def _by_group(state: Any, keys: tuple[str, ...], change: Any) -> Any:
+def _by_group(state: Any, keys: Collection[str], change: Callable[[list[Any]], Any]) -> Any:
     """A state with its lists by parameter group changed, at any depth."""
-    changed = {key: change(state[key]) for key in keys if isinstance(state.get(key), list)}
-    if _NESTED in state:
-        changed[_NESTED] = [_by_group(inner, keys, change) for inner in state[_NESTED]]
-    return {**state, **changed}
+    if type(state) is list:
+        return [_by_group(item, keys, change) for item in state]
+    if type(state) is not dict:
+        return state
+    return {
+        key: change(item) if key in keys and type(item) is list else _by_group(item, keys, change)
+        for key, item in state.items()
+    }
 
 
 def _settings(old: Any, new: Any) -> tuple[Any, Any]:
     """Two states as built, less the rates (the optimizer's) and keys that only one torch has."""
-    keys = [key for key in old if key in new and key not in _RATES]
-    a, b = {key: old[key] for key in keys}, {key: new[key] for key in keys}
-    if _NESTED in a:
-        pairs = list(map(_settings, a[_NESTED], b[_NESTED]))
-        a[_NESTED], b[_NESTED] = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    return a, b
+    if type(old) is dict and type(new) is dict:
+        both = {k: _settings(old[k], new[k]) for k in old if k in new and k not in _RATES}
+        return {k: pair[0] for k, pair in both.items()}, {k: pair[1] for k, pair in both.items()}
+    if type(old) is list and type(new) is list and len(old) == len(new):
+        pairs = list(map(_settings, old, new))
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    return old, new

@@ -34,11 +34,8 @@ def take_snapshot(registry: Registry, *, stopping: bool = False) -> Snapshot:
     registry.settle()
     for loader in registry.of(LoaderAdapter):
         loader.stopping = stopping
-    random_state = rng.get_global_state()
-    try:
+    with rng.preserved() as random_state:  # someone's state_dict() may draw from it
         captured = {name: a.capture() for name, a in registry.adapters.items() if name != "rng"}
-    finally:  # someone's state_dict() may draw from it, and saving must change nothing
-        rng.set_global_state(random_state)
     captured["rng"] = Captured(random_state)
 
     encoder = StateEncoder(Unsharder(registry.ranks))

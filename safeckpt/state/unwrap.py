@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
@@ -43,36 +43,65 @@ def _inner(module: nn.Module, wrappers: tuple[type, ...]) -> nn.Module:
     return module
 
 
-@contextlib.contextmanager
-def unwrapped(module: nn.Module, name: str) -> Iterator[nn.Module]:
-    """The module as if nothing in it had been wrapped. The wrappers go back in afterwards."""
-    wrappers = _wrapper_types()
-    refused = imported_types("torch.distributed.fsdp", "FullyShardedDataParallel")
-    slots = []
-    for parent in module.modules():
-        if isinstance(parent, refused):
+class Survey:
+    """A module's parts by the names that they have without wrappers, found in one walk."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self._name, self._kinds = name, _wrapper_types()
+        self._refused = imported_types("torch.distributed.fsdp", "FullyShardedDataParallel")
+        self.root = _inner(module, self._kinds)
+        #: These hold a shared module or a tied parameter under each of its names.
+        self.modules: dict[str, nn.Module] = {}
+        self.parameters: dict[str, nn.Parameter] = {}
+        #: The outermost wrapper of each wrapped module, with the place where it sits.
+        self._slots: list[tuple[nn.Module, str, nn.Module]] = []
+        self._outermost, self._special = module, self._kinds + self._refused
+        self._check(self.root)
+        self._walk(self.root, "", "")
+
+    def _check(self, module: nn.Module) -> None:
+        if isinstance(module, self._refused):
             raise UnsupportedTypeError(
-                f"{name} uses FullyShardedDataParallel, whose flat shards cannot be stored "
+                f"{self._name} uses FullyShardedDataParallel, whose flat shards cannot be stored "
                 "correctly. Shard it with torch.distributed.fsdp.fully_shard (FSDP2) instead."
             )
-        if not isinstance(parent, wrappers) or _inner(parent, wrappers) is parent:
-            slots += [
-                (parent, key, child)
-                for key, child in parent._modules.items()
-                if child is not None and isinstance(child, wrappers)
-            ]
-    try:
-        for parent, key, child in slots:
-            parent._modules[key] = _inner(child, wrappers)
-        yield _inner(module, wrappers)
-    finally:
-        for parent, key, child in slots:
-            parent._modules[key] = child
 
+    def _walk(self, module: nn.Module, path: str, prefix: str) -> None:
+        self.modules[path] = module
+        for key, parameter in module._parameters.items():
+            if parameter is not None:
+                self.parameters[prefix + key] = parameter
+        for key, child in module._modules.items():
+            if child is None:
+                continue
+            if isinstance(child, self._special):
+                self._slots.append((module, key, child))
+                child = _inner(child, self._kinds)
+                self._check(child)
+            self._walk(child, prefix + key, f"{prefix}{key}.")
 
-def wrapper_modes(module: nn.Module) -> None:
-    """Give each wrapper the train or eval mode of what it wraps."""
-    wrappers = _wrapper_types()
-    for each in module.modules():
-        if isinstance(each, wrappers):
-            each.training = _inner(each, wrappers).training
+    @contextlib.contextmanager
+    def unwrapped(self) -> Iterator[nn.Module]:
+        """The module as if nothing in it had been wrapped. The wrappers go back in afterwards."""
+        try:
+            for parent, key, wrapper in self._slots:
+                parent._modules[key] = _inner(wrapper, self._kinds)
+            yield self.root
+        finally:
+            for parent, key, wrapper in self._slots:
+                parent._modules[key] = wrapper
+
+    def evaluating(self) -> list[str]:
+        # A frozen TorchScript module has no mode.
+        return [key for key, each in self.modules.items() if not getattr(each, "training", True)]
+
+    def set_modes(self, evaluating: Collection[str]) -> None:
+        # Not train(): a module may override it to do more, such as merging weights.
+        for key, each in self.modules.items():
+            if getattr(each, "training", None) == (key in evaluating):
+                each.training = key not in evaluating
+        for wrapper in (self._outermost, *(slot[2] for slot in self._slots)):
+            inner = _inner(wrapper, self._kinds)
+            while wrapper is not inner:
+                wrapper.training = getattr(inner, "training", False)
+                (wrapper,) = wrapper.children()

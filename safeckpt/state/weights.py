@@ -16,8 +16,8 @@ from safeckpt.format.tree import children
 from safeckpt.format.values import decoder_for
 from safeckpt.state import dtensor
 from safeckpt.state.base import paired
-from safeckpt.state.fit import MISSING, UNEXPECTED, below, misfits
-from safeckpt.state.unwrap import WRAPPER_KEYS, unwrapped
+from safeckpt.state.fit import MISSING, UNEXPECTED, below, load, misfits
+from safeckpt.state.unwrap import WRAPPER_KEYS, Survey
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ def read_weights(stored: Stored, name: str, module: nn.Module) -> tuple[Any, boo
         )
     targets = {}
     if dtensor.in_use():
-        with unwrapped(module, name) as bare:
+        with Survey(module, name).unwrapped() as bare:
             targets = dtensor.targets(paired(view.outline(node), bare.state_dict()))
     return decoder_for(view, [node], targets, None).decode(node), named
 
@@ -67,8 +67,19 @@ def bare_key(key: str) -> str:
     return ".".join([*(part for part in path if part not in WRAPPER_KEYS), leaf])
 
 
+def _layers(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The state, and what is inside each wrapper that may be around the whole of it."""
+    heads = {key.partition(".")[:2] for key in saved}
+    for head in WRAPPER_KEYS:
+        if heads == {(head, ".")}:
+            return [saved, *_layers(below(saved, head))]
+    return [saved]
+
+
 def _renamed(saved: Mapping[str, Any], live: Mapping[str, Any]) -> "OrderedDict[str, Any]":
     """A key that the module has stays. Another may be one of its keys with wrappers in it."""
+    # Exact matches tell DataParallel's prefix from a real attribute that is called `module`.
+    saved = max(_layers(saved), key=lambda layer: len(layer.keys() & live.keys()))
     free: dict[str, list[str]] = {}
     for key in live:
         if key not in saved:
@@ -87,9 +98,8 @@ def _renamed(saved: Mapping[str, Any], live: Mapping[str, Any]) -> "OrderedDict[
     return state
 
 
-def _fill_ties(state: dict[str, Any], module: nn.Module) -> None:
+def _fill_ties(state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None:
     """Safetensors files hold a tied parameter under one of its names only."""
-    named = dict(module.named_parameters(remove_duplicate=False))
     values = {id(parameter): state[key] for key, parameter in named.items() if key in state}
     state.update({k: values[id(p)] for k, p in named.items() if k not in state and id(p) in values})
 
@@ -99,19 +109,21 @@ def apply_weights(
 ) -> _IncompatibleKeys:
     if not isinstance(saved, Mapping) or not all(isinstance(key, str) for key in saved):
         raise MismatchError(f"{where} holds a {type(saved).__name__}, not a state dict.")
-    with unwrapped(model, name) as module:
+    survey = Survey(model, name)
+    with survey.unwrapped() as module:
         live = module.state_dict()
         state = _renamed(saved, live)
         if not named and (name != "model" or not state.keys() & live.keys()):
             # As in Lightning's files, where the model is an attribute of what was saved.
-            state = _renamed(below(_renamed(saved, {}), name), live)
+            parts = (below(layer, name) for layer in (*_layers(saved), _renamed(saved, {})))
+            state = _renamed(next(filter(None, parts), OrderedDict()), live)
         if not state.keys() & live.keys():
             raise MismatchError(
                 f"No key of {where} matches the model, as name={name!r}. The file has "
                 f"{_some(saved)}; the model has {_some(live)}. Pass name= the key or the prefix "
                 "that the weights are under. Nothing was changed."
             )
-        _fill_ties(state, module)
+        _fill_ties(state, survey.parameters)
         casts = []
         for key, value in state.items():
             target = live.get(key)
@@ -131,7 +143,7 @@ def apply_weights(
             )
         if casts:
             warn(f"Weights from {where} are cast to the model's dtypes:\n{bullets(casts, 3)}")
-        result: _IncompatibleKeys = module.load_state_dict(state, strict=False)
+        result: _IncompatibleKeys = load(module, live, state, strict=False)
         return result
 
 

@@ -1,0 +1,113 @@
+"""Which adapter an object gets."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from safeckpt import rng
+from safeckpt.data.loader import DataLoader
+from safeckpt.errors import UnsupportedTypeError
+from safeckpt.state.base import Adapter
+from safeckpt.state.container import ContainerAdapter, elements
+from safeckpt.state.generators import GeneratorAdapter
+from safeckpt.state.loader import LoaderAdapter
+from safeckpt.state.module import ModuleAdapter
+from safeckpt.state.optimizer import OptimizerAdapter
+from safeckpt.state.scheduler import SchedulerAdapter
+from safeckpt.state.stateful import ScalerAdapter, StatefulAdapter
+from safeckpt.state.tensor import TensorAdapter
+from safeckpt.state.unwrap import imported_types
+
+_BY_TYPE: list[tuple[Any, type[Adapter[Any]]]] = [
+    (torch.nn.Module, ModuleAdapter),
+    (torch.optim.Optimizer, OptimizerAdapter),
+    (lr_scheduler.LRScheduler, SchedulerAdapter),
+    (torch.amp.GradScaler, ScalerAdapter),
+    (DataLoader, LoaderAdapter),
+    (torch.Tensor, TensorAdapter),
+    (rng.GENERATOR_TYPES, GeneratorAdapter),
+]
+# Proxies that add no state to what they wrap: their module, their class and the attribute.
+_PROXIES = (
+    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
+    ("accelerate.scheduler", "AcceleratedScheduler", "scheduler"),
+    ("lightning.pytorch.core.optimizer", "LightningOptimizer", "_optimizer"),
+    ("pytorch_lightning.core.optimizer", "LightningOptimizer", "_optimizer"),
+    ("lightning.fabric.wrappers", "_FabricOptimizer", "_optimizer"),
+)
+
+
+def _adapter_type(name: str, value: Any) -> type[Adapter[Any]] | None:
+    if isinstance(value, imported_types("torch.distributed.optim", "ZeroRedundancyOptimizer")):
+        raise UnsupportedTypeError(
+            f"{name} is a ZeroRedundancyOptimizer, whose shards cannot be stored correctly. "
+            "Use a plain optimizer under DDP, or shard with FSDP2."
+        )
+    if _is_imitation(value):
+        return StatefulAdapter
+    for kinds, adapter in _BY_TYPE:
+        if isinstance(value, kinds):
+            return adapter
+    stateful = all(callable(getattr(value, m, None)) for m in ("state_dict", "load_state_dict"))
+    if stateful and not isinstance(value, type):
+        return StatefulAdapter
+    if isinstance(value, torch.utils.data.DataLoader):
+        raise UnsupportedTypeError(
+            f"{name} is a plain {type(value).__name__}, which cannot say where it is in an epoch. "
+            f"Build it as safeckpt.DataLoader(...), or convert it and iterate over the result:\n"
+            f"  loader = safeckpt.DataLoader.from_loader(loader)"
+        )
+    return None
+
+
+def _is_imitation(value: Any) -> bool:
+    """An optimizer such as Lookahead, which has the base class and not its insides."""
+    if not isinstance(value, torch.optim.Optimizer):
+        return False
+    if not {"state", "param_groups", "_optimizer_step_post_hooks"} <= vars(value).keys():
+        return True
+    is_own = type(value).state_dict is not torch.optim.Optimizer.state_dict
+    return is_own and not {"state", "param_groups"} <= value.state_dict().keys()
+
+
+def _innermost(value: Any) -> Any:
+    for home, name, attribute in _PROXIES:
+        if isinstance(value, imported_types(home, name)):
+            return _innermost(getattr(value, attribute))
+    return value
+
+
+def members(value: Any, path: str, seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """The objects inside a container that are stored under names of their own."""
+    seen = seen or {id(value)}
+    for key, item in elements(value):
+        if type(item) in (int, float, str, bool) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        name = f"{path}.{key}"
+        if isinstance(item, torch.Tensor):
+            if isinstance(item, torch.nn.Parameter) or (item.is_leaf and item.requires_grad):
+                yield name, item
+        elif _adapter_type(name, _innermost(item)):
+            yield name, item
+        else:
+            yield from members(item, name, seen)
+
+
+def classify(name: str, value: Any, found: dict[str, tuple[type[Adapter[Any]], Any]]) -> None:
+    if name in found:
+        raise ValueError(f"Two objects are named {name!r}. Rename one of them.")
+    value = _innermost(value)
+    if kind := _adapter_type(name, value):
+        found[name] = kind, value
+    elif isinstance(value, dict | list):
+        found[name] = ContainerAdapter, value
+        for member in members(value, name):
+            classify(*member, found)
+    else:
+        raise UnsupportedTypeError(
+            f"{name} is a {type(value).__name__}, which cannot be restored in place. Give it "
+            "state_dict() and load_state_dict(), or keep its value in the manager's extra."
+        )
