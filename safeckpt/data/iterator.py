@@ -1,5 +1,6 @@
 """What ``iter(loader)`` returns."""
 
+import traceback
 from typing import TYPE_CHECKING, Any
 
 from safeckpt.data.passes import Ticket
@@ -32,13 +33,20 @@ class LoaderIterator:
             raise StopIteration
         one = ticket.held or self._loader._epochs.begin(ticket)
         batches = self._batches if one is self._pass else None
+        before = one.position, one.cursor
         try:
             batch = next(batches or self._open(one))
         except StopIteration:
             self._batches = None
             passes.exhausted(ticket)
             raise
-        passes.advanced(ticket, one)
+        except Exception as error:
+            if self._loader.num_workers:
+                # Torch's frames and a worker's error form a cycle, which would keep this iterator
+                # alive past a `break`.
+                traceback.clear_frames(error.__traceback__)
+            raise
+        passes.advanced(ticket, one, before)
         return batch
 
     def __del__(self) -> None:

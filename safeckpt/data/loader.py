@@ -204,10 +204,13 @@ class DataLoader(data.DataLoader[_T_co]):
             self._drift.apply(self._restored_drift)
         self._epochs.load(state)
 
-    def _attach(self, host: Host, rank: int, world_size: int) -> None:
-        """Called by the manager that holds this loader."""
+    def _attach(
+        self, host: Host, rank: int, world_size: int, steps: Callable[[], int] = int
+    ) -> None:
+        """Called by the manager that holds this loader. ``steps`` gives its ``global_step``."""
         self._ranks = rank, world_size
         self._passes.join(group_of(host))
+        self._passes.group.steps = steps
         # Now, since a loop may change the dataset before its first pass, and otherwise on resume.
         self._take_fingerprint()
 

@@ -5,7 +5,9 @@ is open while its iterator lives and has not ended.
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from safeckpt.data.host import Host
 from safeckpt.data.places import Body, Pass, Place
@@ -20,6 +22,8 @@ class Ticket:
     began: int = 0  # the group's clock then
     idle: bool = False  # left over from an earlier epoch
     ended: bool = False
+    # Its pass's position and cursor before the last batch, if a step ended just before that.
+    before: tuple[int, Any] | None = None
 
 
 class Group:
@@ -32,6 +36,7 @@ class Group:
         self.exhausted: tuple[int, int] | None = None  # the clock when such a pass began and ended
         self.restored: dict[Passes, Place] = {}  # what was loaded, until an epochs() has begun
         self.replaying = False
+        self.steps: Callable[[], int] = int  # the manager's count; always 0 without one
         self.above = False  # an epoch has begun, and its inner loop has not
 
 
@@ -51,6 +56,8 @@ class Passes:
         self.tickets: list[Ticket] = []
         self.pending: list[Pass] = []  # restored, and not yet taken up by an iterator
         self.dropped: Pass | None = None  # left unfinished, and nothing has happened since
+        self.to_resume: Pass | None = None  # the same, less a last batch that no step used
+        self.steps = 0  # the group's, at the last batch
         self.next_epoch = 0
         self.cut: int | None = None
         self.marked = 0
@@ -77,7 +84,7 @@ class Passes:
             # A loop that left the pass before at this very position caps every pass there.
             capped, peek = dropped.position == self.cut, passes and dropped.position <= 1
             if not capped and not peek:
-                passes.append(dropped)
+                passes.append(self.to_resume or dropped)
         cut = self.cut if passes or self.dropped is None else self.dropped.position
         passes = sorted(map(replace, passes), key=lambda one: one.key)
         body = replace(self.body) if self.body and passes else None
@@ -115,14 +122,18 @@ class Passes:
     def give(self, ticket: Ticket, one: Pass) -> None:
         self.pending = [other for other in self.pending if other is not one]
         self.dropped = self.resting = None
+        ticket.before = None
         ticket.held, ticket.key, ticket.began, ticket.idle = one, one.key, self.group.clock, False
         if ticket not in self.tickets:
             self.tickets.append(ticket)
 
-    def advanced(self, ticket: Ticket, one: Pass) -> None:
+    def advanced(self, ticket: Ticket, one: Pass, before: tuple[int, Any]) -> None:
         """An iterator has handed out a batch."""
         self.group.clock += 1
-        ticket.idle = False
+        steps = self.group.steps()
+        follows_step = steps != self.steps or (steps > 0 and one.position == 1)
+        ticket.before = before if follows_step else None
+        self.steps, ticket.idle = steps, False
         self.dropped = self.resting = None
         if one.position > 1:
             self.only_peeked, self.read_on = False, one.key
@@ -148,7 +159,11 @@ class Passes:
         if self.group.exhausted == (ticket.began, self.group.clock):
             self.cut = self.dropped = None  # the longer side of a zip
         elif self.body or not self.dropped or not self._is_old_peek(ticket.held):
-            self.dropped = ticket.held
+            self.dropped, self.to_resume = ticket.held, None
+            # A loop that tests its step limit first takes one more batch than it uses.
+            if ticket.before is not None and self.group.steps() == self.steps:
+                position, cursor = ticket.before
+                self.to_resume = replace(ticket.held, position=position, cursor=cursor)
 
     def _is_old_peek(self, one: Pass) -> bool:
         return one.position <= 1 and self.read_on is not None and one.key < self.read_on

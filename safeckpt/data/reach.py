@@ -5,7 +5,7 @@ import logging
 import random
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader
 
 from safeckpt import rng
 
-# A longer container is searched only if one of a few evenly spaced items leads to a generator:
-# walking a list of a million file names would take longer than starting the workers.
-_LONG = 1000
-_PROBES = 32
+# Walking a million file names would take longer than starting the workers. So a container that is
+# longer than its share of the budget is searched only if one of a few items leads to a generator.
+_BUDGET = 10_000
+_LEAST_BUDGET = 32
+_PROBES = 8
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 _OPAQUE = (torch.Tensor, np.ndarray, np.generic, type, types.ModuleType, logging.Logger, DataLoader)
 
@@ -26,6 +27,7 @@ class Found(NamedTuple):
     path: str  # the same in every process, so that it can go into a seed
     value: Any
     holder: Any
+    budget: int = _BUDGET
 
 
 def reachable(root: object, path: str = "", past: Iterable[object] = ()) -> Iterator[Found]:
@@ -55,34 +57,51 @@ def is_hugging_face(value: object) -> bool:
     return type(value).__module__.startswith("datasets.")
 
 
-def _walk(queue: deque[Found], seen: set[int]) -> Iterator[Found]:
+def _walk(queue: deque[Found], *skipped: set[int]) -> Iterator[Found]:
+    """``skipped`` holds the ids of what is not to be entered."""
+    seen: set[int] = set()
     while queue:
         found = queue.popleft()
-        if id(found.value) in seen:
+        if any(id(found.value) in ids for ids in (seen, *skipped)):
             continue
         seen.add(id(found.value))
         yield found
         if not issubclass(type(found.value), _OPAQUE + rng.GENERATOR_TYPES):
-            queue.extend(
-                Found(f"{found.path}.{name}", child, found.value)
-                for name, child in _children(found.value, seen)
-                if type(child) not in _ATOMS
-            )
+            for name, child, budget in _children(found, (seen, *skipped)):
+                if type(child) not in _ATOMS:
+                    queue.append(Found(f"{found.path}.{name}", child, found.value, budget))
 
 
-def _children(value: Any, seen: set[int]) -> Iterator[tuple[object, Any]]:
+def _children(found: Found, seen: Sequence[set[int]]) -> Iterator[tuple[object, Any, int]]:
+    value = found.value
+    if items := _items(value):
+        budget = max(found.budget // len(items), _LEAST_BUDGET)
+        if len(items) <= found.budget or _is_promising(items, seen):
+            keys = list(dict.keys(value)) if issubclass(type(value), dict) else range(len(items))
+            for index, (key, item) in enumerate(zip(keys, items, strict=False)):
+                yield key if isinstance(key, str | int) else index, item, budget
+    for name, member in _members(value):
+        yield name, member, found.budget
+
+
+def _items(value: Any) -> Sequence[Any]:
+    """Through the base type's own methods: a subclass may load a sample for each item."""
     kind = type(value)
+    if kind in (list, tuple):
+        return value  # type: ignore[no-any-return]
     if issubclass(kind, dict):
-        if len(value) <= _LONG or _promising(list(dict.values(value)), seen):
-            for index, (key, item) in enumerate(list(dict.items(value))):
-                yield key if isinstance(key, str | int) else index, item
-    elif issubclass(kind, list | tuple | deque | set | frozenset):
-        # The base type's iterator: a subclass may load a sample for each item.
-        base = next(b for b in (list, tuple, deque, set, frozenset) if issubclass(kind, b))
-        items = value if kind in (list, tuple) else list(base.__iter__(value))
-        if len(items) <= _LONG or _promising(items, seen):
-            yield from enumerate(items)
-    elif kind is types.FunctionType:
+        return list(dict.values(value))
+    for base in list, tuple, deque, set, frozenset:
+        if issubclass(kind, base):
+            return list(base.__iter__(value))
+    return ()
+
+
+def _members(value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        return
+    if kind is types.FunctionType:
         yield "defaults", value.__defaults__
         yield "keywords", value.__kwdefaults__
         yield "closure", value.__closure__
@@ -122,7 +141,7 @@ def _attributes(value: object, names: list[str]) -> Iterator[tuple[str, Any]]:
             continue
 
 
-def _promising(items: Any, seen: set[int]) -> bool:
+def _is_promising(items: Sequence[Any], seen: Sequence[set[int]]) -> bool:
     probes = [*items[:: len(items) // _PROBES], items[-1]]
-    queue = deque(Found("", item, None) for item in probes if type(item) not in _ATOMS)
-    return any(map(_is_seedable, _walk(queue, set(seen))))
+    queue = deque(Found("", one, None, _LEAST_BUDGET) for one in probes if type(one) not in _ATOMS)
+    return any(map(_is_seedable, _walk(queue, *seen)))

@@ -19,9 +19,10 @@ class Run:
         seed_all(0 if saved is None else 1)
         self.a, self.b = build()
         self.small = {"step": 0, "rate": 1.0, "seen": 0}
+        self.steps = 0  # which no replay rewinds, as with the manager's global_step
         self.limit, self.saved, self.log, self.saves = limit, saved, [], []
         for loader in self.a, self.b:
-            loader._attach(self, 0, 1)
+            loader._attach(self, 0, 1, lambda: self.steps)
 
     def mark(self):
         return {"rng": rng.get_global_state(), "small": dict(self.small)}
@@ -41,7 +42,7 @@ class Run:
                 loader._check(state)
                 loader.load_state_dict(state)
             self._put(self.saved)
-            self.log = list(self.saved["log"])
+            self.log, self.steps = list(self.saved["log"]), self.small["step"]
 
     def save(self, stopping=False):
         loaders = [loader._capture(stopping=stopping) for loader in (self.a, self.b)]
@@ -53,6 +54,7 @@ class Run:
     def train(self, *values):
         self.small["step"] += 1
         self.small["seen"] += 1
+        self.steps += 1
         self.note(*values)
         self.save()
 
@@ -96,6 +98,18 @@ def code_above(run):
                 break
         if run.stopped:
             break
+        run.end(epoch)
+
+
+def limit_first(run):
+    """The step limit is tested when a batch has been taken already."""
+    run.restore()
+    for epoch in run.a.epochs(EPOCHS):
+        run.small["rate"] *= 0.5
+        for batches in zip(run.a, run.b, strict=False):
+            if run.stopped:
+                return
+            run.train(epoch, batches)
         run.end(epoch)
 
 
@@ -316,7 +330,7 @@ SHAPES = [
     *(recommended, code_above, saved_first, ranged, step_counted, held, cycled, random_batches),
     *(capped, capped_range, zipped, zipped_backwards, zipped_range, zipped_epochs),
     *(second_stream, second_stream_per_epoch, peeks_before, tutorial_peek, looks_above),
-    *(validation_above, validation_inside, two_passes, phases),
+    *(limit_first, validation_above, validation_inside, two_passes, phases),
 ]
 
 

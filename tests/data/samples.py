@@ -1,5 +1,6 @@
 """Datasets, samplers and collate functions that draw from every kind of generator."""
 
+import itertools
 import random
 
 import numpy as np
@@ -144,7 +145,7 @@ class Buckets(Sampler):
 
     def __init__(self, length):
         cuts = [cut for cut in (0, 1, 4, 6, 7, 10) if cut < length] + [length]
-        self.batches = [list(range(*span)) for span in zip(cuts, cuts[1:], strict=False)]
+        self.batches = [list(range(*span)) for span in itertools.pairwise(cuts)]
         self.calls = 0
 
     def __len__(self):

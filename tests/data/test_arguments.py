@@ -124,6 +124,8 @@ def test_a_samples_error_reaches_the_loop_which_may_go_on(workers):
         next(batches)
     assert torch.equal(torch.get_rng_state(), before)
     assert (next(batches).item(), loader.position) == (2, 3)
+    del batches
+    assert (loader.epoch, loader.position) == (1, 0)
 
 
 class Offset(data.Dataset):

@@ -102,7 +102,7 @@ def test_without_a_manager_the_code_above_runs_under_its_old_random_state():
     seed_all(1)
     for _ in resumed.epochs(1):
         assert draws() == above
-        assert [draws() for _ in resumed][0] == inside
+        assert next(draws() for _ in resumed) == inside
 
 
 @pytest.mark.parametrize("leave", [False, True])

@@ -11,6 +11,7 @@ from torch.utils import data
 
 from safeckpt import DataLoader
 from safeckpt.data.host import RandomStateHost
+from safeckpt.data.reach import reachable
 from tests.data import samples
 from tests.data.samples import draws, ids, read, seed_all
 
@@ -108,7 +109,7 @@ def deep(generator):
 
 
 def in_long_list(generator):
-    items = [*range(5000), generator]
+    items = [*range(50_000), generator]
     return lambda: items[-1].random()
 
 
@@ -145,6 +146,12 @@ def test_a_generator_is_found_wherever_it_is_held(hold, kind):
 
     assert values() == values()
     assert len(set(values())) == 4
+
+
+def test_the_search_for_generators_does_not_walk_the_data():
+    flat = [(f"{number}.png", [number]) for number in range(100_000)]
+    nested = {label: flat[200 * label : 200 * (label + 1)] for label in range(500)}
+    assert len(list(reachable(Calling((flat, nested))))) < 1000
 
 
 def test_the_systems_generator_and_lazy_attributes_are_left_alone():
