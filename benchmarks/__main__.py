@@ -1,4 +1,4 @@
-"""Runs the benchmarks: ``make bench``, or ``make bench ARGS="tmpfs small"`` for some. Linux only."""
+"""Runs the benchmarks, on Linux: ``make bench``, or ``make bench ARGS="tmpfs small"``."""
 
 import argparse
 import os

@@ -26,7 +26,7 @@ def _megabytes(name):
 
 
 def race(contenders, rounds):
-    """Each round runs every contender once, starting with another. The first round only warms up."""
+    """Each round runs every contender once, starting with another. The first only warms up."""
     order = list(contenders.values())
     for index in range(rounds + 1):
         for contender in order[index % len(order) :] + order[: index % len(order)]:

@@ -174,10 +174,9 @@ class Search:
             names = catalog.survey()[0]
             name: Name | None
             if self.which == "best":
-                catalog.candidates(names, with_metrics=True)
-                if not catalog.are_committed(names):
-                    continue
                 name = self._best(names)
+                if name is None:
+                    continue
             elif self.which == "latest":
                 name = self._latest(names)
             else:
@@ -220,12 +219,21 @@ class Search:
             f"{self.catalog.root} has no checkpoint of step {self.which}. Its last steps: {steps}."
         )
 
-    def _best(self, names: list[Name]) -> Name:
+    def _best(self, names: list[Name]) -> Name | None:
+        """None if one was deleted meanwhile, perhaps for a better one."""
         catalog = self.catalog
         if not names:
             raise CheckpointNotFoundError(f"{catalog.root} has no checkpoint.")
-        monitor, mode = self.ranking or self._saved_ranking(names)
+        ranking = self.ranking or self._saved_ranking(names)
         found = catalog.candidates(names, with_metrics=True)
+        if not catalog.are_committed(names):
+            return None
+        if ranking is None:
+            raise CheckpointNotFoundError(
+                f"{catalog.root} has no best checkpoint: its run had no monitor. Give the "
+                "manager a monitor and a mode, or name a step."
+            )
+        monitor, mode = ranking
         # One whose data is corrupt is still the best: another is not what was asked for.
         order = ranked([Candidate(c.name, c.step, c.metrics) for c in found], monitor, mode)
         best = Name.parse(order[0].name) if order else None
@@ -237,14 +245,11 @@ class Search:
             )
         return best
 
-    def _saved_ranking(self, names: list[Name]) -> tuple[str, str]:
+    def _saved_ranking(self, names: list[Name]) -> tuple[str, str] | None:
         for stored in filter(None, map(self.catalog.open, reversed(names))):
             if stored.summary.monitor and stored.summary.mode:
                 return stored.summary.monitor, stored.summary.mode
-        raise CheckpointNotFoundError(
-            f"{self.catalog.root} has no best checkpoint: its run had no monitor. Give the "
-            "manager a monitor and a mode, or name a step."
-        )
+        return None
 
 
 def read_from(store: Store, path: str, which: str | int, read: Callable[[Stored], T]) -> T:

@@ -166,6 +166,7 @@ class CheckpointManager:
         if stored is None:
             if chosen is None:
                 raise CheckpointNotFoundError(f"There is no checkpoint at {source}.")
+            self._writer.restored()
             return None
         if source.store.describe(split(stored.path)[0]) == str(root):
             self._writer.restored()

@@ -56,7 +56,7 @@ class Writer:
         self._found_empty = not committed
 
     def restored(self) -> None:
-        """Note that the live state continues this root's run."""
+        """Note that the live state continues this root's run, or that it proved to have none."""
         self._has_restored = True
 
     def claim(self) -> None:

@@ -94,6 +94,8 @@ class StateEncoder(TreeEncoder):
         return super().other(value)
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
+        if type(tensor).__name__ == "ShardedTensor":  # it raises at nearly any question
+            self.refuse(tensor, "Of sharded tensors only DTensor is stored: convert it to one.")
         options: dict[str, Any] = {}
         if not tensor.is_cpu:
             options["device"] = str(tensor.device)
