@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from safeckpt.distributed.group import Group, first
+from safeckpt.distributed.group import Group
 from safeckpt.errors import MismatchError, bullets
 from safeckpt.format import shards
 from safeckpt.format.encode import TensorPayload
@@ -40,6 +40,9 @@ class _Report(NamedTuple):
 
     tensors: list[str]
     objects: list[str]
+    #: Those of the tensors that are sharded here, and the objects that only one of the two has.
+    shards: list[str]
+    odd: list[str]
     #: For each kind of shard that several ranks hold, a checksum of all that this rank has.
     replicas: dict[Any, str]
     shard_bytes: int
@@ -49,9 +52,7 @@ def divide(group: Group, snapshot: Snapshot) -> Share:
     if group.size == 1:
         return Share(list(snapshot.payloads.values()))
     mine = group.everywhere(_WHAT, lambda: _Holdings(snapshot, group.rank, group.size))
-    prints, trees = group.agree(
-        _WHAT, lambda: (mine.prints, mine.trees) if group.rank == 0 else None, first
-    )  # type: ignore[misc]
+    prints, trees = group.from_first(_WHAT, lambda: (mine.prints, mine.trees))
     report = mine.compare(prints, trees)
     unequal, per_rank, diverged = group.agree(_WHAT, lambda: report, mine.judge)
     if diverged:
@@ -69,6 +70,7 @@ class _Holdings:
         self.plain = [payload for payload in payloads if payload.placement is None]
         self.replicas: dict[Any, list[TensorPayload]] = {}
         self.own_shards: list[TensorPayload] = []
+        self.own_objects: dict[str, StoredObject] = {}
         self.meshes: dict[tuple[Any, ...], int] = {}
         self.sharded: dict[str, Sharded] = {}
         coordinates: list[tuple[int, ...] | None] = []
@@ -92,7 +94,7 @@ class _Holdings:
                 self.replicas.setdefault(kind, []).append(payload)
         replicated = [payload for found in self.replicas.values() for payload in found]
         hash_all(self.plain + replicated, LocalStore.threads)
-        self.prints = {payload.name: _print(payload) for payload in payloads}
+        self.prints = {p.name: _print(p, snapshot.parameters.get(p.name)) for p in payloads}
         self.trees = {
             name: checksum(json.dumps([item.kind, item.state, item.notes]).encode())
             for name, item in snapshot.objects.items()
@@ -101,7 +103,7 @@ class _Holdings:
     def compare(self, prints: dict[str, str], trees: dict[str, str]) -> _Report:
         tensors = [k for k in prints | self.prints if prints.get(k) != self.prints.get(k)]
         unequal = set(tensors)
-        objects = [name for name in trees if name not in self.trees]
+        objects = []
         for name, item in self.snapshot.objects.items():
             if self.trees[name] != trees.get(name) or (
                 unequal and unequal.intersection(references([item.state, item.notes]))
@@ -115,8 +117,9 @@ class _Holdings:
         replicas = {
             kind: checksum(repr(self.replica_prints(kind)).encode()) for kind in self.replicas
         }
-        missing = [f"?{name}" for name in trees.keys() ^ self.trees.keys()]
-        return _Report(tensors, objects + missing, replicas, sum(p.size for p in self.own_shards))
+        sharded = [name for name in tensors if name in self.sharded]
+        odd, size = sorted(trees.keys() ^ self.trees.keys()), sum(p.size for p in self.own_shards)
+        return _Report(tensors, objects, sharded, odd, replicas, size)
 
     def replica_prints(self, kind: Any) -> dict[str, Any]:
         return {payload.name: payload.digests for payload in self.replicas[kind]}
@@ -136,14 +139,16 @@ class _Holdings:
                 holder, expected = holders.setdefault(kind, (rank, digest))
                 if digest != expected:
                     diverged = diverged or ((holder, rank), kind)
-        if odd := [f"{k[1:]}: ranks 0 and {r}" for k, r in objects.items() if k.startswith("?")]:
-            raise MismatchError(
-                f"Some objects are registered on some ranks only:\n{bullets(odd)}\n{_LOCAL}"
-            )
+            if report.odd:
+                raise MismatchError(
+                    f"Of ranks 0 and {rank}, only one has registered {', '.join(report.odd)}. "
+                    f"{_LOCAL} Nothing was saved."
+                )
+        sharded = set(self.sharded).union(*(report.shards for report in reports))
         _refuse_unequal(
             f"{name}: rank {rank} differs from rank 0"
             for name, rank in unequal.items()
-            if name in self.snapshot.parameters or name in self.sharded
+            if name in self.snapshot.parameters or name in sharded
         )
         expected_bytes = sum(byte_size(k, a.dtype, a.shape) for k, a in self.sharded.items())
         if sum(report.shard_bytes for report in reports) != expected_bytes:
@@ -167,13 +172,13 @@ class _Holdings:
         return Share(common, own, self.own_objects, per_rank, meshes, self.sharded)
 
 
-def _print(payload: TensorPayload) -> str:
+def _print(payload: TensorPayload, trainable: bool | None) -> str:
     """What must be the same on two ranks for a tensor to be stored under one entry."""
     if placement := payload.placement:
         facts: Any = (placement.shape, placement.mesh_shape, placement.splits)
     else:
         facts = (payload.shape, payload.digests)
-    return checksum(repr((payload.dtype, facts)).encode())
+    return checksum(repr((payload.dtype, facts, trainable)).encode())
 
 
 def _coordinate(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:

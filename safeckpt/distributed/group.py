@@ -34,6 +34,15 @@ class Group:
         """
         return decide([work()])
 
+    def everywhere(self, what: str, work: Callable[[], T]) -> T:
+        """This rank's result of ``work``, once it has succeeded on every rank."""
+        return work()
+
+    def from_first(self, what: str, work: Callable[[], T]) -> T:
+        """Rank 0's result of ``work``, which the others do not run."""
+        nothing: Callable[[], Any] = lambda: None  # noqa: E731
+        return self.agree(what, nothing, lambda _: work())
+
     def pulse(self, mine: Pulse) -> Pulse:
         """Start to agree on a pulse, and return the one that the last call started on."""
         return mine
@@ -42,13 +51,9 @@ class Group:
         """Agree on a pulse and wait for it. Any that is under way is dropped."""
         return mine
 
-    def everywhere(self, what: str, work: Callable[[], T]) -> T:
-        """This rank's result of ``work``, once it has succeeded on every rank."""
-        mine: list[T] = []
-        self.agree(what, lambda: mine.append(work()), first)
-        return mine[0]
+    def in_background(self, work: Callable[[], T]) -> Callable[[], T]:
+        """``work`` for another thread, in which it may agree while this one sends pulses."""
+        return work
 
-    def from_first(self, what: str, work: Callable[[], T]) -> T:
-        """Rank 0's result of ``work``, which the others do not run."""
-        nothing: Callable[[], Any] = lambda: None  # noqa: E731
-        return self.agree(what, nothing, lambda _: work())
+    def close(self) -> None:
+        """Hang up, so that no rank waits for this one. The next collective call connects anew."""

@@ -1,24 +1,30 @@
-"""A group over ``torch.distributed``. It talks over gloo groups of its own, from any thread."""
+"""A group over ``torch.distributed``.
+
+Every collective call opens with the same small all-reduce, which says what call each rank is in.
+So ranks that are in different calls find that out, where they would otherwise wait for each other.
+"""
 
 import contextlib
+import functools
 import pickle
-from collections.abc import Callable, Iterator
+import threading
+import zlib
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from safeckpt.distributed.group import Group, Pulse
+from safeckpt.distributed.group import Group, Pulse, first
+from safeckpt.distributed.link import REMEDY, Link
 from safeckpt.errors import CorruptCheckpointError, MismatchError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_REMEDY = (
-    "Every rank must build the manager and call restore(), step() and save(), in the same order. "
-    'For a manager of one process alone, pass process_group="local".'
-)
+_STEP = "step()"
+_RANK_BITS = 24
 
 
 def join(process_group: Any) -> Group:
@@ -43,68 +49,111 @@ class Ranks(Group):
     def __init__(self, group: Any) -> None:
         self.ranks = sorted(dist.get_process_group_ranks(group))
         self.rank, self.size = self.ranks.index(dist.get_rank()), len(self.ranks)
-        self._first, self._timeout = self.ranks[0], _timeout(group)
-        with self._attending("the manager's construction"):
-            # Two, since a background save talks while the training thread sends pulses.
-            self._talk, self._pulses = (
-                dist.new_group(self.ranks, self._timeout, "gloo", use_local_synchronization=True)
-                for _ in range(2)
-            )
-        self._pending: tuple[torch.Tensor, Any] | None = None
+        self._store = dist.PrefixStore(
+            f"safeckpt/{_code(str(self.ranks))}",
+            dist.distributed_c10d._get_process_group_store(group),
+        )
+        self._timeout = _timeout(group)
+        # Two, since a background save talks while the training thread sends pulses.
+        self._links: dict[str, Link] = {}
+        self._thread = threading.local()
+        self._pending: torch.Tensor | None = None
+
+    def _link(self, what: str, role: str = "foreground") -> Link:
+        if role not in self._links:
+            self._links[role] = Link(what, self._store, self.rank, self.size, self._timeout)
+        return self._links[role]
+
+    def in_background(self, work: Callable[[], T]) -> Callable[[], T]:
+        link = self._link("async_save()", "background")
+
+        def run() -> T:
+            self._thread.link = link
+            return work()
+
+        return run
+
+    def close(self) -> None:
+        self._pending = None
+        while self._links:
+            self._links.popitem()[1].close()
 
     def agree(self, what: str, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
         own: Exception | None = None
-        mine: Any
         try:
-            mine = work()
+            result = work()
+            report = b"" if result is None else pickle.dumps(result)
         except Exception as error:
-            own, mine = error, _Failure(self.rank, _portable(error))
-        reports: Any = [None] * self.size if self.rank == 0 else None
-        with self._attending(what):
-            dist.gather_object((what, mine), reports, self._first, self._talk)
-        outcome: list[Any] = [None]
+            own, report = error, pickle.dumps(_Failure(self.rank, _portable(error)))
+        link, (longest, _, _) = self._open(what, (len(report), 0, 0))
+        if not longest and decide is first:  # all is well, and nobody has anything to say
+            return None  # type: ignore[return-value]
+        reports = link.gather(what, report, longest) if longest else [b"\0"] * self.size
+        verdict = b""
         if self.rank == 0:
             try:
-                outcome = [_failure(reports) or (decide([result for _, result in reports]),)]
+                results: list[Any] = [pickle.loads(each) if each[0] else None for each in reports]
+                verdict = pickle.dumps(_worst(results) or [decide(results)])
             except Exception as error:
-                own, outcome = error, [_Failure(0, _portable(error))]
-        with self._attending(what):
-            dist.broadcast_object_list(outcome, self._first, self._talk)
-        if not isinstance(outcome[0], _Failure):
-            decision: R = outcome[0][0]
+                own, verdict = error, pickle.dumps(_Failure(0, _portable(error)))
+        outcome = pickle.loads(link.broadcast(what, verdict))
+        if not isinstance(outcome, _Failure):
+            decision: R = outcome[0]
             return decision
-        rank, failure = outcome[0]
-        if own is not None and rank == self.rank:
-            raise own
-        raise _from_rank(failure, rank)
+        try:
+            raise own if own is not None and outcome.rank == self.rank else _from_rank(*outcome)
+        finally:
+            own = None  # or a reference cycle keeps the state of a failed save alive
+
+    def everywhere(self, what: str, work: Callable[[], T]) -> T:
+        mine: list[T] = []
+        self.agree(what, lambda: mine.append(work()), first)
+        return mine[0]
 
     def pulse(self, mine: Pulse) -> Pulse:
-        last, values = self._pending, torch.tensor(mine, device="cpu")
-        with self._attending("step()"):
-            work = dist.all_reduce(values, dist.ReduceOp.MAX, self._pulses, async_op=True)
-            self._pending = values, work
-            if last is None:
-                return Pulse(0, 0, 0)
-            last[1].wait()  # sent a whole step ago
-        return Pulse(*last[0].tolist())
+        last = self._settle()  # sent a whole step ago
+        self._pending = self._start(self._link(_STEP), _STEP, mine)
+        return last
 
     def pulse_now(self, mine: Pulse) -> Pulse:
-        self.pulse(mine)
-        assert self._pending is not None
-        (values, work), self._pending = self._pending, None
-        with self._attending("save()"):
-            work.wait()
-        return Pulse(*values.tolist())
+        return Pulse(*self._open("a save or the end of the with block", mine)[1])
 
-    @contextlib.contextmanager
-    def _attending(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise MismatchError(
-                f"Not every rank took part in {what}: one has died, or has not come within the "
-                f"process group's timeout of {self._timeout}. {_REMEDY}"
-            ) from error
+    def _settle(self) -> Pulse:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return Pulse(0, 0, 0)
+        return Pulse(*self._finish(self._link(_STEP), _STEP, pending))
+
+    def _open(self, what: str, values: tuple[int, int, int]) -> tuple[Link, list[int]]:
+        """Wait until every rank is in this call. Gives the largest of each value."""
+        link: Link | None = getattr(self._thread, "link", None)
+        if link is None:
+            self._settle()
+            link = self._link(what)
+        return link, self._finish(link, what, self._start(link, what, values))
+
+    def _start(self, link: Link, what: str, values: tuple[int, int, int]) -> torch.Tensor:
+        call = _code(what) << _RANK_BITS | self.rank
+        opening = torch.tensor([call, -call, *values], device="cpu")
+        link.start_maximum(opening)
+        return opening
+
+    def _finish(self, link: Link, what: str, opening: torch.Tensor) -> list[int]:
+        link.wait(what)
+        highest, lowest, *values = opening.tolist()
+        for call in (highest, -lowest):
+            code, rank = divmod(call, 1 << _RANK_BITS)
+            if code != _code(what):
+                other = _STEP if code == _code(_STEP) else "another call"
+                raise MismatchError(
+                    f"Rank {self.rank} was in {what} when rank {rank} was in {other}. {REMEDY}"
+                )
+        return values
+
+
+@functools.cache
+def _code(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
 def _timeout(group: Any) -> timedelta:
@@ -114,11 +163,8 @@ def _timeout(group: Any) -> timedelta:
     return timedelta(minutes=10)
 
 
-def _failure(reports: list[tuple[str, Any]]) -> _Failure | None:
-    for rank, (what, _) in enumerate(reports):
-        if what != reports[0][0]:
-            raise MismatchError(f"Rank 0 is in {reports[0][0]}, rank {rank} in {what}. {_REMEDY}")
-    failures = [result for _, result in reports if isinstance(result, _Failure)]
+def _worst(results: list[Any]) -> _Failure | None:
+    failures = [result for result in results if isinstance(result, _Failure)]
     # Corruption leads to a fall back, which no other failure may be hidden behind.
     return min(failures, key=lambda f: isinstance(f.error, CorruptCheckpointError), default=None)
 
@@ -131,7 +177,7 @@ def _portable(error: Exception) -> Exception:
     return error
 
 
-def _from_rank(error: Exception, rank: int) -> Exception:
+def _from_rank(rank: int, error: Exception) -> Exception:
     if isinstance(error, OSError) and error.errno is not None:
         error.strerror = f"On rank {rank}: {error.strerror}"
     elif len(error.args) == 1:

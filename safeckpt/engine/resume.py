@@ -1,5 +1,6 @@
 """One restore: choose a checkpoint, fall back past corrupt ones, and agree on it across ranks."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ from safeckpt.catalog import Catalog, Search, open_at
 from safeckpt.distributed.group import Group
 from safeckpt.engine.save import unshared_root
 from safeckpt.errors import (
+    CheckpointNotFoundError,
     CorruptCheckpointError,
     CorruptCheckpointWarning,
     warn,
@@ -21,16 +23,18 @@ Prepare = Callable[[Stored], Restore]
 
 def restore_named(group: Group, store: Store, path: str, prepare: Prepare) -> Stored | None:
     """Restore the checkpoint at a path. None if the path can only be a root."""
-    if not group.from_first("restore()", lambda: open_at(store, path) is not None):
+
+    def exists() -> bool:
+        return open_at(store, path) is not None
+
+    def find() -> Stored | None:
+        with contextlib.suppress(CheckpointNotFoundError):
+            return open_at(store, path)
         return None
 
-    def read() -> tuple[Stored, Restore]:
-        stored = open_at(store, path)
-        if stored is None:
-            raise unshared_root(store.describe(path), group.rank)
-        return stored, prepare(stored)
-
-    stored, restore = group.everywhere("restore()", read)
+    if not group.from_first("restore()", exists):
+        return None
+    stored, restore = _read(group, store.describe(path), find, exists, prepare)
     _apply(group, restore, [])
     return stored
 
@@ -54,12 +58,13 @@ def restore_from_root(
     while True:
         name, passed = group.from_first("restore()", choose)
         if name is None:
-            group.everywhere("restore()", lambda: _check_empty(root, group.rank))
-            return None
+            if group.size == 1 or _is_empty(group, root):
+                return None
+            continue
         try:
-            stored, restore = group.everywhere(
-                "restore()", functools.partial(_read, group, root, name, opened, prepare)
-            )
+            find = functools.partial(_open, root, name, opened.pop(name, None))
+            exists = functools.partial(root.is_committed, name)
+            stored, restore = _read(group, str(root), find, exists, prepare)
         except CorruptCheckpointError as error:
             group.from_first("restore()", functools.partial(catalog.reject, name, error))
             continue
@@ -67,19 +72,50 @@ def restore_from_root(
         return stored
 
 
+def _open(root: Root, name: Name, opened: Stored | None) -> Stored | None:
+    if opened is None and root.is_committed(name):
+        return Stored(root.store, root.directory(name))
+    return opened
+
+
 def _read(
-    group: Group, root: Root, name: Name, opened: dict[Name, Stored], prepare: Prepare
+    group: Group,
+    where: str,
+    find: Callable[[], Stored | None],
+    exists: Callable[[], bool],
+    prepare: Prepare,
 ) -> tuple[Stored, Restore]:
-    if name not in opened and not root.is_committed(name):
-        raise unshared_root(root, group.rank)
-    stored = opened.pop(name, None) or Stored(root.store, root.directory(name))
-    return stored, prepare(stored)
+    """Read on every rank what rank 0 has found. If some find nothing, rank 0 looks again."""
+    found: list[tuple[Stored, Restore]] = []
+
+    def read() -> bool:
+        if stored := find():
+            found.append((stored, prepare(stored)))
+        return bool(found)
+
+    def judge(seen: list[bool]) -> None:
+        if all(seen):
+            return
+        if exists():
+            raise unshared_root(where, seen.index(False))
+        raise CorruptCheckpointError(f"A checkpoint at {where} was deleted while it was read.")
+
+    group.agree("restore()", read, judge)
+    return found[0]
 
 
-def _check_empty(root: Root, rank: int) -> None:
+def _is_empty(group: Group, root: Root) -> bool:
     """Rank 0 found nothing. That must not start a run over whose checkpoints are elsewhere."""
-    if rank and any(not root.is_unfinished(name) for name in root.names()):
-        raise unshared_root(root, rank)
+
+    def latest() -> Name | None:
+        return next((n for n in reversed(root.names()) if not root.is_unfinished(n)), None)
+
+    def judge(found: list[Name | None]) -> bool:
+        if any(found) and not latest():  # else a job that is being replaced has just saved
+            raise unshared_root(root, next(rank for rank, name in enumerate(found) if name))
+        return not any(found)
+
+    return group.agree("restore()", latest, judge)
 
 
 def _apply(group: Group, restore: Restore, passed: list[str]) -> None:

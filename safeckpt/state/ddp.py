@@ -38,7 +38,7 @@ def capture(module: nn.Module, ranks: Sequence[int] | None) -> list[dict[str, An
             "buckets": _buckets(ddp),
             "has_run": bool(getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)),
             "synced": ddp.require_forward_param_sync,
-            "views": any(p.grad is not None and p.grad._is_view() for p in ddp.parameters()),
+            "views": bool(_in_buckets(ddp)),
         }
         for ddp in _wrappers(module, ranks)
     ]
@@ -70,14 +70,25 @@ def check(
 
 
 def hold(module: nn.Module, ranks: Sequence[int] | None) -> Action:
-    """The result undoes what a forward pass from now on does to the wrappers."""
-    flags = [(ddp, ddp.require_forward_param_sync) for ddp in _wrappers(module, ranks)]
+    """The result undoes what happens to the wrappers from now on, once the gradients are back."""
+    wrappers = _wrappers(module, ranks)
+    flags = [ddp.require_forward_param_sync for ddp in wrappers]
+    views = [(parameter, parameter.grad) for ddp in wrappers for parameter in _in_buckets(ddp)]
 
     def undo() -> None:
-        for ddp, flag in flags:
+        for ddp, flag in zip(wrappers, flags, strict=True):
             ddp.require_forward_param_sync = flag
+        for parameter, view in views:
+            if parameter.grad is not None:
+                parameter.grad = view.copy_(parameter.grad)
 
     return undo
+
+
+def _in_buckets(ddp: Any) -> list[Any]:
+    """The parameters whose gradients lie in a bucket. DDP averages those by another formula."""
+    held = ddp.parameters() if ddp.gradient_as_bucket_view else ()
+    return [each for each in held if each.grad is not None and each.grad._is_view()]
 
 
 def _count(ddp: Any) -> int:
@@ -102,22 +113,17 @@ def _buckets(ddp: Any) -> Buckets | None:
     # The log is a step or two behind. This way needs memory for a second set of gradients.
     buckets = [list(map(id, b.parameters())) for b in ddp.reducer._get_zeros_like_grad_buckets()]
     held = {each for bucket in buckets for each in bucket}
-    index = {each: at for at, each in enumerate(filter(held.__contains__, _ids(ddp)))}
+    reduced = [id(each) for each in ddp.module.parameters() if id(each) in held]
+    index = {each: at for at, each in enumerate(reduced)}
     return [[index[each] for each in bucket] for bucket in buckets]
-
-
-def _ids(ddp: Any) -> list[int]:
-    return list(map(id, ddp.module.parameters()))
 
 
 def _apply(ddp: Any, notes: dict[str, Any]) -> None:
     ddp.require_forward_param_sync = bool(notes["synced"])
     if notes["buckets"] and not ddp._has_rebuilt_buckets:
         _dictate(ddp, notes["buckets"])
-        for parameter in ddp.parameters() if not notes["views"] else ():
-            # A rebuild moves gradients into the buckets, where DDP averages by another formula.
-            if parameter.grad is not None and parameter.grad._is_view():
-                parameter.grad = parameter.grad.clone()
+        for parameter in () if notes["views"] else _in_buckets(ddp):  # the rebuild put them there
+            parameter.grad = parameter.grad.clone()
     if ddp.find_unused_parameters and not ddp.static_graph and not notes["synced"]:
         # Under no_sync DDP notes which parameters got a gradient. It would not reduce the others.
         parameters = ddp._build_params_for_reducer()[0]

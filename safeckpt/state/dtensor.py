@@ -1,5 +1,6 @@
 """DTensors to a shard and its placement, and back."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Iterable, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from safeckpt.errors import UnsupportedTypeError
 from safeckpt.format import shards
 from safeckpt.format.memory import DTYPE_CODES
 from safeckpt.format.stored import Array
@@ -19,7 +21,7 @@ def in_use() -> bool:
 
 
 def is_dtensor(value: object) -> bool:
-    return in_use() and isinstance(value, sys.modules["torch.distributed.tensor"].DTensor)
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def _splits(tensor: Any) -> tuple[tuple[int, int], ...] | None:
@@ -42,7 +44,8 @@ def _splits(tensor: Any) -> tuple[tuple[int, int], ...] | None:
     return tuple(splits)
 
 
-def _box(tensor: Any) -> shards.Box | None:
+def _held(tensor: Any) -> tuple[tuple[tuple[int, int], ...], shards.Box] | None:
+    """The cuts and this rank's block, or None if the local tensor is not such a block."""
     mesh, splits = tensor.device_mesh, _splits(tensor)
     coordinate = mesh.get_coordinate()
     if splits is None or coordinate is None:
@@ -50,7 +53,17 @@ def _box(tensor: Any) -> shards.Box | None:
     box = shards.box_at(tensor.shape, mesh.shape, splits, coordinate)
     local = tensor._local_tensor
     fits = shards.extent(box) == local.shape or not (all(box) or local.numel())
-    return box if fits else None
+    return (splits, box) if fits else None
+
+
+def _box(live: Any) -> shards.Box:
+    if (held := _held(live)) is None:
+        raise UnsupportedTypeError(
+            f"A DTensor of shape {tuple(live.shape)} with the placements {live.placements} cannot "
+            "be restored: they are not plain shards or replicas on this rank. Redistribute it "
+            "first. Nothing was changed."
+        )
+    return held[1]
 
 
 class Unsharder:
@@ -58,62 +71,69 @@ class Unsharder:
 
     def __init__(self, ranks: Sequence[int] | None) -> None:
         """``ranks`` are the global ranks that save together; None if this process saves alone."""
-        self._ranks = ranks and {rank: index for index, rank in enumerate(ranks)}
-        self._meshes: dict[int, tuple[Any, list[int]]] = {}
+        self._ranks = {rank: index for index, rank in enumerate(ranks or ())}
+        self._meshes: dict[int, tuple[Any, tuple[int, ...] | None]] = {}
 
     def __call__(self, tensor: Any) -> tuple[torch.Tensor, shards.Placement | None] | str:
         if not is_dtensor(tensor):
             return "Of tensor subclasses only DTensor is stored: convert it to a plain tensor."
-        mesh, splits, box = tensor.device_mesh, _splits(tensor), _box(tensor)
-        if splits is None or box is None:
+        mesh, local, held = tensor.device_mesh, tensor._local_tensor, _held(tensor)
+        if type(local) not in (torch.Tensor, torch.nn.Parameter):
+            if not hasattr(local, "wait"):  # the result of a collective that is under way
+                return f"Its shards are of type {type(local).__name__}: convert them to tensors."
+            local = local.wait()
+        if held is None:
             return (
                 f"Its placements {tensor.placements} are not plain shards or replicas on this "
                 "rank: redistribute it, or finish the step that makes it partial."
             )
-        local = tensor._local_tensor.detach()
-        if all(mesh.size(axis) == 1 for axis, _ in splits):
+        (splits, box), local, mesh_shape = held, local.detach(), tuple(mesh.shape)
+        if all(mesh_shape[axis] == 1 for axis, _ in splits):
             return local, None
-        if id(mesh) not in self._meshes:
-            self._meshes[id(mesh)] = mesh, mesh.mesh.flatten().tolist()
-        ranks = self._meshes[id(mesh)][1]
-        if not self._ranks or any(rank not in self._ranks for rank in ranks):
+        if (members := self._members(mesh)) is None:
             return (
                 "It is sharded over ranks that are not saving with this one: use a "
                 "CheckpointManager whose process_group has them all, or pass full_tensor()."
             )
-        mesh_ranks = tuple(self._ranks[rank] for rank in ranks)
-        placement = shards.Placement(tuple(tensor.shape), tuple(mesh.shape), mesh_ranks, splits)
+        placement = shards.Placement(tuple(tensor.shape), mesh_shape, members, splits)
         return local.view(shards.extent(box)) if not local.numel() else local, placement
+
+    def _members(self, mesh: Any) -> tuple[int, ...] | None:
+        """Worked out once for each mesh, which may have thousands of ranks."""
+        if id(mesh) not in self._meshes:
+            found = tuple(self._ranks.get(rank, -1) for rank in mesh.mesh.flatten().tolist())
+            self._meshes[id(mesh)] = mesh, None if -1 in found else found
+        return self._meshes[id(mesh)][1]
 
 
 def _distributed(block: torch.Tensor, like: Any) -> torch.Tensor:
-    local = like._local_tensor
-    block = block.to(local.device).view(local.shape)
-    result: torch.Tensor = sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        block, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
+    """Not by ``from_local``, which would move a shard that is offloaded to the mesh's device."""
+    local, spec = like._local_tensor, like._spec
+    if block.dtype != like.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=block.dtype))
+    kind = sys.modules["torch.distributed.tensor"].DTensor
+    result: torch.Tensor = kind(block.to(local.device).view(local.shape), spec, requires_grad=False)
     return result
 
 
 def shard_like(whole: Any, live: Any) -> Any:
     """This rank's part of a whole tensor, if its live counterpart is distributed."""
-    if type(whole) is not torch.Tensor or not is_dtensor(live) or whole.shape != live.shape:
+    if not is_dtensor(live) or type(whole) not in (torch.Tensor, torch.nn.Parameter):
         return whole
-    box = _box(live)
-    if box is None:
+    if whole.shape != live.shape:
         return whole
-    return _distributed(whole[tuple(slice(at.start, at.stop) for at in box)].contiguous(), live)
+    part = whole.detach()[tuple(slice(at.start, at.stop) for at in _box(live))]
+    return _distributed(part.contiguous(), live)
 
 
 def targets(counterparts: Iterable[tuple[Any, Any]]) -> dict[str, Target]:
     """What to read of each stored array whose live counterpart is distributed."""
     found = {}
     for array, live in counterparts:
-        if not isinstance(array, Array) or not is_dtensor(live) or (box := _box(live)) is None:
+        if not isinstance(array, Array) or not is_dtensor(live):
             continue
         rows = () if live.dtype in DTYPE_CODES else (live.element_size(),)  # stored as bytes
         if array.shape == (*live.shape, *rows):
-            found[array.name] = Target(
-                box + shards.whole(rows), functools.partial(_distributed, like=live)
-            )
+            box = _box(live) + shards.whole(rows)
+            found[array.name] = Target(box, functools.partial(_distributed, like=live))
     return found
