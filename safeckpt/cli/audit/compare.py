@@ -33,7 +33,8 @@ def moments(recording: Recording, event: str) -> dict[tuple[str, int], Moment]:
     found = {}
     for moment in recording.moments:
         tally = recording.status.managers[moment.manager]
-        if moment.event == event and (tally.steps or tally.asked_to_restore):
+        leads = moment.manager == recording.status.lead
+        if moment.event == event and (leads or tally.steps or tally.asked_to_restore):
             count = counts[moment.manager] = counts.get(moment.manager, -1) + 1
             found[tally.scratch, count] = moment
     return found
@@ -112,4 +113,5 @@ def reads_ahead(first: Run, resume: Run, name: str, rank: int) -> bool:
         return False
     due = [digest for batches in sides[0] for digest in batches.digests]
     taken, usual = sides[1][0].digests, len(sides[0][0].digests)
-    return bool(due) and due[0] in taken[: len(taken) - usual]
+    runs_on = (taken[start:] for start in range(len(taken) - usual))
+    return bool(due) and any(each[: len(due)] == due[: len(each)] for each in runs_on)

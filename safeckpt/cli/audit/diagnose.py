@@ -53,7 +53,6 @@ def _decisive(a: Run, b: Run, clocks: set[str]) -> Difference | None:
 def _explain(verdict: Verdict, first: Run, plain: Run, resume: Resume, hashes_vary: bool) -> None:
     alike = resume(True)
     clocks = _clocks(first, plain, alike)
-    verdict.notes["clock"] = sorted(clocks)
     found, twin = _decisive(first, alike, clocks), plain
     loose = strays(first, alike, twin)
     if found is not None:
@@ -69,6 +68,7 @@ def _explain(verdict: Verdict, first: Run, plain: Run, resume: Resume, hashes_va
     elif lost := [each for each in loose if each.is_lost]:
         found, cause, suspects = lost[0].difference, "unregistered", _named(lost)
     else:
+        verdict.notes["clock"] = sorted(clocks)
         verdict.notes["restarts"] = list(_named([each for each in loose if each.is_notable]))
         return
     verdict.difference, verdict.cause, verdict.suspects = found, cause, suspects
@@ -101,31 +101,39 @@ def _cause(
     ):
         return "loop", {found.name: "loader"}
     if not repeats:
-        if drawn := [each for each in early if _is_drawn_anew(each) and not is_data]:
+        # An unseeded generator is missing state, though two resumes differ.
+        drawn = [each for each in early if _is_drawn_from(each) and not each.repeats]
+        if drawn and not is_data:
             return "unregistered", _named(drawn)
         built = [each for each in early if _is_built_otherwise(each)]
         if is_data:
             return "data", _named(built)
         arrays = [each for each in built if each.kind != "data"]
-        return ("unseeded", _named(arrays)) if arrays else ("nondeterministic", {})
-    if suspects := [each for each in early if each.is_lost] or [e for e in early if _may_matter(e)]:
+        if arrays:
+            return "unseeded", _named(arrays)
+        # A second network that is trained and not registered starts from other weights each time.
+        modules = [each for each in early if each.kind == "module" and each.is_lost]
+        return "nondeterministic", _named(modules)
+    if suspects := [each for each in early if each.is_lost or _is_drawn_from(each)]:
         return "unregistered", _named(suspects)
-    return ("random" if found.kind == "random" else "missing-state"), {}
+    if found.kind == "end":
+        return "length", {}
+    cause = "random" if found.kind == "random" else "missing-state"
+    return cause, _named([each for each in early if _may_matter(each)])
 
 
-def _is_drawn_anew(stray: Stray) -> bool:
-    """Missing state that each process draws for itself, so that even two resumes differ."""
-    return stray.kind in ("generator", "module") and stray.moves and not stray.repeats
+def _is_drawn_from(stray: Stray) -> bool:
+    return stray.kind == "generator" and stray.moves
 
 
 def _is_built_otherwise(stray: Stray) -> bool:
     is_bulk = stray.kind in ("data", "tensor", "weights", "module")
-    return is_bulk and not stray.moves and not stray.repeats
+    return is_bulk and stray.role != "passing" and not stray.moves and not stray.repeats
 
 
 def _may_matter(stray: Stray) -> bool:
     """The loop's own floats and tensors, such as the loss, differ as an effect."""
-    is_effect = stray.role == "passing" and stray.kind not in ("count", "generator")
+    is_effect = stray.role == "passing" and stray.kind != "count"
     return stray.moves and stray.repeats and not is_effect
 
 

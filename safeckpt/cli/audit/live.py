@@ -72,7 +72,8 @@ class _Walk:
         self._seen: dict[int, Any] = {}  # holds them, so that no id is used twice
         adapters = [each for registry in registries for each in registry.adapters.values()]
         tensors = [tensor for each in adapters for _, tensor in each.parameters()]
-        self._shapes = {_shape(tensor) for tensor in tensors}
+        # Too much else is as long as some bias.
+        self._shapes = {shape for shape in map(_shape, tensors) if len(shape) > 1}
         for module in (each.target for each in adapters if each.kind == "module"):
             tensors += _persistent_buffers(module)
         self._registered = {id(each.target) for each in adapters} | set(map(id, tensors))
@@ -84,16 +85,19 @@ class _Walk:
             if self._is_users(frame.f_globals.get("__name__")):
                 frames.insert(0, frame)
             frame = frame.f_back
-        line, scopes = loops.Line(False, frozenset()), {}
+        line = loops.Line(False, frozenset())
+        scopes: dict[int, tuple[str, dict[str, Any], frozenset[str]]] = {}
         for each in frames:
             code = each.f_code
             line = loops.at_line(code.co_filename, each.f_lineno, line.in_loop)
             scopes.setdefault(id(each.f_globals), ("", each.f_globals, line.passing))
             if code.co_flags & inspect.CO_OPTIMIZED:
                 scopes[id(each)] = (f" in {code.co_name}()", _locals(each), line.passing)
+        # An object may be found under another name than the one that a loop has for it.
+        attributes = {name for *_, passing in scopes.values() for name in passing if name[0] == "."}
         for where, variables, passing in scopes.values():
+            scope = _Node("", where, None, "kept", passing | attributes)
             for name in sorted(name for name in variables if not name.startswith("__")):
-                scope = _Node("", where, None, "kept", passing)
                 yield _child(scope, name, variables[name])
 
     def _is_users(self, module: str | None) -> bool:
@@ -121,12 +125,13 @@ class _Walk:
 
     def _object(self, node: _Node) -> Iterable[_Node]:
         value, kind = node.value, type(node.value)
-        if _is_aside(f"{_package(kind.__module__)} {kind.__name__}"):
+        is_data = isinstance(value, data.Dataset | data.Sampler)  # they hold caches
+        if is_data or _is_aside(f"{_package(kind.__module__)} {kind.__name__}"):
             node = node._replace(role="aside")
         if isinstance(value, rng.GENERATOR_TYPES):
             return self._note(node, "generator", rng.get_state(value))
         if isinstance(value, nn.Module):
-            if tensors := self._unregistered([*value.parameters(), *value.buffers()]):
+            if tensors := self._unregistered([*value.parameters(), *_persistent_buffers(value)]):
                 self._seen.update((id(tensor), tensor) for tensor in tensors)
                 return self._note(node, "module", [text_of(one, _SAMPLE) for one in tensors])
             return self._attributes(node._replace(role="aside"))
@@ -158,8 +163,9 @@ class _Walk:
         value = node.value
         pairs = value.items() if isinstance(value, dict) else enumerate(value)
         items = list(itertools.islice(pairs, _SAMPLE))
-        if items and all(isinstance(item, ARRAYS) and item.ndim for _, item in items):
-            return self._arrays(node, [item for _, item in items])
+        values = [item for _, item in items]
+        if all(isinstance(item, ARRAYS) for item in values) and any(item.ndim for item in values):
+            return self._arrays(node, values)
         if len(items) > _MOST_ITEMS or isinstance(value, deque):
             return self._note(node, "data", (len(value), value))
         plain = [(key, item) for key, item in items if isinstance(key, str | int)]
@@ -171,7 +177,7 @@ class _Walk:
         first = arrays[0]
         if first is node.value and isinstance(first, torch.Tensor) and is_number(first):
             return self._note(node, "number", first)
-        if isinstance(first, torch.Tensor) and _shape(first) in self._shapes:
+        if any(isinstance(one, torch.Tensor) and _shape(one) in self._shapes for one in arrays):
             return self._note(node, "weights", [text_of(one, _SAMPLE) for one in arrays])
         return self._note(node, "tensor" if first is node.value else "data", arrays)
 
@@ -193,7 +199,7 @@ def _child(parent: _Node, part: str, value: Any) -> _Node:
     path, role = parent.path + part, parent.role
     if part.lstrip(".").startswith("_") or _is_aside(part):
         role = "aside"
-    elif role == "kept" and path in parent.passing:
+    elif role == "kept" and (path in parent.passing or part in parent.passing):
         role = "passing"
     return _Node(path, parent.where, value, role, parent.passing, parent.depth + 1)
 
@@ -240,8 +246,8 @@ def _persistent_buffers(module: nn.Module) -> list[torch.Tensor]:
     ]
 
 
-def _shape(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    return None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return () if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
 
 
 def _address(array: Any) -> int:

@@ -12,7 +12,7 @@ _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)
 
 class Line(NamedTuple):
     in_loop: bool
-    #: As written, such as ``loss`` or ``self.batch``: what starts afresh in the loops around it.
+    #: What starts afresh in the loops around it, such as ``loss``, or ``.batch`` of any object.
     passing: frozenset[str]
 
 
@@ -34,7 +34,8 @@ def at_line(filename: str, line: int, called_in_loop: bool) -> Line:
     # `for epoch in range(10)` says how long training lasts, so it must not start over.
     if isinstance(outermost, ast.For) and "range(" in ast.unparse(outermost.iter):
         names -= _names(outermost.target)
-    return Line(True, frozenset(names))
+    attributes = {name[name.rindex(".") :] for name in names if "." in name}
+    return Line(True, frozenset(names | attributes))
 
 
 def _holds(node: ast.AST, line: int) -> bool:

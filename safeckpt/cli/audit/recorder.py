@@ -19,6 +19,7 @@ from safeckpt.cli.audit.roots import roots, spelled
 from safeckpt.cli.audit.session import Session, loaders_of
 from safeckpt.storage import Location
 
+_LONGEST_SOCKET_DIRECTORY = 80  # a socket's whole path has about 100 bytes
 _sessions: dict[int, Session] = {}  # by process, so that a forked worker has none
 
 
@@ -36,10 +37,15 @@ def _session() -> Session:
         joined = dist.is_available() and dist.is_initialized()
         rank = dist.get_rank() if joined else int(os.environ.get("RANK", "0"))
         _sessions[os.getpid()] = Session(roots(), rank)
-        # Workers are ended before they can remove the directories of their sockets.
-        settings = vars(multiprocessing.current_process()).get("_config", {})
-        settings.setdefault("tempdir", str(roots().folder.path.parent))
+        _keep_sockets_in(roots().folder.path.parent)
     return _sessions[os.getpid()]
+
+
+def _keep_sockets_in(directory: Path) -> None:
+    """Workers are ended before they can remove the directories that they would make for them."""
+    settings = vars(multiprocessing.current_process()).get("_config", {})
+    if len(str(directory)) < _LONGEST_SOCKET_DIRECTORY:
+        settings.setdefault("tempdir", str(directory))
 
 
 class CheckpointManager(manager.CheckpointManager):

@@ -40,7 +40,8 @@ _CAUSES = {
         "listings.",
     ),
     "unseeded": (
-        "Drawn anew in each process, and not registered: {}.",
+        "Drawn anew in each process, and not registered: {}. If training does not use that, the "
+        "script is not deterministic.",
         "Register it, as in objects={'name': value}, or draw it from a seeded generator.",
     ),
     "not-restored": (
@@ -58,10 +59,13 @@ _CAUSES = {
         "between restore() and the loop, or after step() in the loop's body.",
         "Call restore() just before the loop, and step() last in its body.",
     ),
+    "length": (
+        "The resumed run does not end where the first one did.",
+        "Count from the restored place: range(ckpt.global_step, steps), or loader.epochs(n).",
+    ),
     "missing-state": (
-        "Some state is missing, since two resumes agree with each other. Either the loop changes "
-        "it after step(), or code after restore() resets it, or it lives where the audit cannot "
-        "see it.",
+        "Some state is missing, since two resumes agree with each other. It is not registered, or "
+        "the loop changes it after step(), or code after restore() resets it.",
         "Call restore() just before the loop and step() last in its body, and register whatever "
         "the loop carries from one step to the next.",
     ),
@@ -103,7 +107,9 @@ def _listed(names: Collection[str]) -> str:
 
 def _advice(verdict: Verdict) -> tuple[str, str]:
     explanation, remedy = _CAUSES[verdict.cause or ""]
-    if verdict.suspects and "{}" not in explanation:
+    if verdict.suspects and verdict.cause == "nondeterministic":
+        explanation += " But first register {}: if training uses it, that alone explains this."
+    elif verdict.suspects and "{}" not in explanation:
         explanation += " Look at {}."
     if not remedy:
         kind = next(iter(verdict.suspects.values()))

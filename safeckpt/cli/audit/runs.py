@@ -60,14 +60,14 @@ class _Runs:
                 "The script ended after one step() or save(), which leaves nothing to compare. "
                 "Let it train for longer."
             )
-        middle = max(1, calls[(len(calls) - 1) // 2])
+        middle = calls[(len(calls) - 1) // 2]
         if at is None:
             self._say(f"it ended at step {calls[-1]}, so the checkpoint moves to step {middle}")
             shutil.rmtree(self.folder.kept, ignore_errors=True)
             return self.first(middle, steps)
         raise self._failure(
             f"The script ended at step {calls[-1]}, so no step came after a checkpoint at step "
-            f"{at}. Pass --at {middle}, or let it train for longer."
+            f"{at}. Pass --at {max(middle, 1)}, or let it train for longer."
         )
 
     def resume(self, first: Run, alike: bool) -> Run:
@@ -109,7 +109,7 @@ class _Runs:
         tallies = [tally for each in recordings for tally in each.status.managers]
         restored = {tally.scratch for tally in tallies if tally.restored}
         # A script that failed on its way to restore(), or in it, is explained by its output.
-        if not tallies or (status and "none of them was restored" not in tail(self.folder)):
+        if not tallies or (status and "ConflictError" not in tail(self.folder)):
             return
         for first in plan.first.values():
             for index, tally in enumerate(first.managers):

@@ -20,7 +20,7 @@ from safeckpt.cli.audit.live import live_state
 from safeckpt.cli.audit.records import Batches, Moment, Status, Tally
 from safeckpt.cli.audit.registered import registered_state
 from safeckpt.cli.audit.roots import Roots, copy_root
-from safeckpt.cli.audit.window import default_window
+from safeckpt.cli.audit.window import Window, default_window
 from safeckpt.data.loader import DataLoader
 from safeckpt.manager import CheckpointManager
 
@@ -112,6 +112,11 @@ class Session:
             tally.calls.append(step)
         self._folder.write_status(self._status)
 
+    def _defaults(self) -> Window:
+        """One for all managers, so that those which step together also save together."""
+        lengths = (track.epoch_length for track in self._tracks)
+        return default_window(next(filter(None, lengths), None))
+
     def _progress(self, track: Track, step: int) -> int:
         """For the defaults. A script that only saves may count epochs, and not steps."""
         if track.tally.steps or not track.epoch_length or track.manager is None:
@@ -128,7 +133,7 @@ class Session:
             return False
         if self._plan.at is not None:
             return step >= self._plan.at
-        return self._progress(track, step) >= default_window(track.epoch_length).at
+        return self._progress(track, step) >= self._defaults().at
 
     def _checkpoint(
         self, track: Track, step: int, frame: FrameType, save: Callable[[], object]
@@ -156,7 +161,7 @@ class Session:
             # If the first run came to its end, one step more shows that this one does not.
             spare = 0 if index == first.closer else 1 if index == first.lead else 2
             return count >= first.managers[index].compared + spare
-        steps = self._plan.steps or default_window(track.epoch_length).steps
+        steps = self._plan.steps or self._defaults().steps
         if track.index != self._status.lead:
             return count > steps
         if self._plan.steps is None:

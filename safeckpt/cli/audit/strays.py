@@ -31,6 +31,8 @@ class Stray:
         """Whether it is a fault even if nothing registered depends on it."""
         if self.role == "aside" or not self.lasts:
             return False
+        if self.role == "passing" and self.kind == "weights":  # a batch may have such a shape
+            return False
         if self.kind in _HEAVY:  # a copy of weights that were drawn unseeded does not repeat
             return self.moves or self.repeats
         is_state = self.kind in ("count", "tensor") and self.role == "kept"

@@ -1,0 +1,193 @@
+"""The audit from end to end: each planted fault once, sound scripts, and scripts that misbehave."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import safeckpt
+from safeckpt.cli import main
+
+SCRIPTS = Path(__file__).with_name("audit_scripts")
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def scratch(monkeypatch):
+    """Where the audit makes its directory. The path is short, since sockets go in there."""
+    with tempfile.TemporaryDirectory() as path:
+        monkeypatch.setattr(tempfile, "tempdir", path)
+        monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+        yield Path(path)
+        assert not list(Path(path).iterdir())
+
+
+@pytest.fixture
+def root(tmp_path):
+    yield tmp_path / "root"
+    assert not (tmp_path / "root").exists()
+
+
+@pytest.fixture
+def audit(tmp_path, scratch, capsys):
+    def run(*command, options=()):
+        status = main(["audit", "--json", *options, "--", *map(str, command)])
+        result = json.loads(capsys.readouterr().out)
+        assert status == {"exact": 0, "diverged": 1, "failed": 2}[result["result"]]
+        return result
+
+    return run
+
+
+def python(script, *arguments):
+    return sys.executable, SCRIPTS / f"{script}.py", *arguments
+
+
+@pytest.mark.parametrize(
+    ("script", "kind", "name", "cause", "suspect"),
+    [
+        (
+            "forgotten_scheduler",
+            "rate",
+            "optimizer['param_groups'][0]['lr']",
+            "unregistered",
+            "scheduler",
+        ),
+        ("unregistered_ema", "module", "ema", "unregistered", "ema"),
+        ("local_counter", "count", "samples_seen", "unregistered", "samples_seen"),
+        ("set_vocabulary", "batch", "loader", "hash-order", "vocabulary"),
+        ("unseeded_split", "batch", "loader", "data", "train_set.indices"),
+        ("prefetcher", "batch", "loader", "read-ahead", "loader"),
+        ("nondeterministic", "tensor", "model.0.weight", "nondeterministic", None),
+    ],
+)
+def test_a_planted_fault_is_named_with_its_cause(audit, root, script, kind, name, cause, suspect):
+    result = audit(*python(script, root))
+    assert result["cause"] == cause, result
+    found = result["difference"]
+    assert (found["step"], found["rank"], found["kind"], found["name"]) == (16, 0, kind, name)
+    assert suspect in result["suspects"] if suspect else not result["suspects"]
+
+
+def test_the_example_is_exact(audit, root):
+    result = audit(sys.executable, EXAMPLES / "train_digits.py", root)
+    assert (result["result"], result["notes"]) == ("exact", []), result
+
+
+def files_under(path):
+    everything = [path, *path.rglob("*")]
+    return {each: (each.stat().st_mtime_ns, each.stat().st_size) for each in everything}
+
+
+def test_a_sound_unseeded_script_is_exact_and_leaves_its_real_root_alone(audit, tmp_path):
+    """Restoring from the real root would fail, since it holds another model."""
+    real, warm = tmp_path / "real", tmp_path / "warm"
+    safeckpt.CheckpointManager(real, model=torch.nn.Linear(1, 1)).save(1000)
+    layers = torch.nn.Linear(6, 8), torch.nn.Dropout(), torch.nn.Tanh(), torch.nn.Linear(8, 1)
+    earlier = safeckpt.CheckpointManager(warm, model=torch.nn.Sequential(*layers))
+    earlier.extra["warm"] = True
+    earlier.save()
+    before = files_under(tmp_path)
+
+    result = audit(*python("sound", real, warm))
+
+    assert (result["result"], result["saved_at"], result["last_step"]) == ("exact", 15, 27), result
+    assert "extra['spent']" in result["notes"][0]
+    assert files_under(tmp_path) == before
+
+
+def test_under_torchrun_the_rank_is_named(audit, root, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    result = audit(*torchrun, SCRIPTS / "two_ranks.py", root, options=["--at", "3", "--steps", "2"])
+    assert (result.get("ranks"), result.get("last_step")) == (2, 5), result
+    found = result["difference"]
+    assert (found["step"], found["rank"], found["name"]) == (4, 1, "extra['noise']")
+    assert (result["cause"], result["suspects"]) == ("unregistered", ["noise"])
+
+
+def test_a_script_that_only_saves_is_audited_through_a_shell(audit, root, tmp_path, monkeypatch):
+    """The environment's own sitecustomize runs too, and what follows the script does not."""
+    (tmp_path / "sitecustomize.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    wrapper = f'"$@"; touch "{tmp_path}/published"'
+    result = audit("sh", "-c", wrapper, "sh", *python("bare", root, "only-saves"))
+    assert (result["result"], result["saved_at"], result["last_step"]) == ("exact", 10, 20), result
+    assert (tmp_path / "ran").exists()
+    assert not (tmp_path / "published").exists()
+
+
+def test_the_default_step_gives_way_to_a_short_script(audit, root):
+    result = audit(*python("bare", root, "short"))
+    assert (result["result"], result["saved_at"], result["last_step"]) == ("exact", 2, 4), result
+
+
+def test_a_script_that_ends_before_the_chosen_step_is_told_which_to_choose(audit, root):
+    result = audit(*python("bare", root, "short"), options=["--at", "9"])
+    assert "ended at step 4" in result["explanation"]
+    assert "--at 2" in result["explanation"]
+
+
+def test_a_script_that_never_restores_is_told_so(audit, root):
+    result = audit(*python("bare", root, "never-restores"))
+    assert f"never restored from {root}" in result["explanation"]
+
+
+def test_a_crash_is_reported_with_the_tail_of_the_output_as_text(root, scratch, capsys):
+    assert main(["audit", "--", *map(str, python("bare", root, "crashes"))]) == 2
+    output = capsys.readouterr()
+    assert "failed with exit status 1" in output.err
+    assert "RuntimeError: the loss \\x1b[31mexploded" in output.err
+    assert not output.out
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ([], "No command"),
+        (["no-such-script.py"], "Try: python no-such-script.py"),
+        ([sys.executable, "-X", "dev", "-uI", "train.py"], "With -uI"),
+        ([sys.executable, "-c", "pass", "-I"], "before any CheckpointManager"),
+    ],
+)
+def test_a_command_that_cannot_be_audited_is_explained(audit, command, words):
+    assert words in audit(*command)["explanation"]
+
+
+@pytest.mark.parametrize("option", ["--at=0", "--steps=-1", "--at=ten"])
+def test_steps_must_be_positive_numbers(option, capsys):
+    assert main(["audit", option, "--", "python"]) == 2
+    assert "whole number above 0" in capsys.readouterr().err
+
+
+def test_a_wrapper_that_shuts_the_audit_out_is_stopped_before_the_real_root(audit, root):
+    script = "import sys, time, torch, os; time.sleep(60); os.mkdir(sys.argv[1])"
+    result = audit("sh", "-c", 'PYTHONPATH= "$@"; true', "sh", sys.executable, "-c", script, root)
+    assert "would use the real root" in result["explanation"]
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+def test_an_audit_that_is_ended_leaves_no_process_and_no_file(root, tmp_path, scratch):
+    ids = tmp_path / "ids"
+    command = [sys.executable, "-m", "safeckpt", "audit", "--", *python("bare", root, "hangs", ids)]
+    environment = {**os.environ, "TMPDIR": str(scratch)}
+    with subprocess.Popen(command, env=environment, start_new_session=True) as process:
+        while not ids.exists() and process.poll() is None:
+            time.sleep(0.05)
+        started = ids.read_text().split()
+        assert all(map(is_running, started))
+        process.send_signal(signal.SIGTERM)
+    assert process.returncode == 128 + signal.SIGTERM
+    assert not any(map(is_running, started))

@@ -1,0 +1,140 @@
+"""The diagnosis over made-up recordings, and the digests that real ones are made of."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from safeckpt.cli.audit import report
+from safeckpt.cli.audit.diagnose import diagnose
+from safeckpt.cli.audit.digests import text_of
+from safeckpt.cli.audit.records import Batches, Live, Moment, Recording, Status, Tally, Value
+
+
+def rank(batches="abc", live=None, **state):
+    """Steps 8, 9 and 10. Each argument has one character a step, and is named after its kind."""
+    tally = Tally(root="root", scratch="root", steps=True)
+    moments = [
+        Moment(
+            step=8 + at,
+            batches={"loader": Batches([f"#{batches[at]}"])},
+            state={f"a {kind}": Value(kind, texts[at]) for kind, texts in state.items()},
+            live={name: Live(kind, texts[at]) for name, (kind, texts) in (live or {}).items()},
+        )
+        for at in range(3)
+    ]
+    return Recording(Status(managers=[tally], lead=0, saved_at=7), moments)
+
+
+def verdict_of(*runs, **options):
+    """Every run must be asked for, and no other."""
+    first, *resumes = (run if isinstance(run, dict) else {0: run} for run in runs)
+    verdict = diagnose(first, lambda alike: resumes.pop(0), **options)
+    assert not resumes
+    return verdict
+
+
+def test_an_exact_script_costs_one_resume():
+    verdict = verdict_of(rank(tensor="123"), rank(tensor="123"))
+    assert report.verdict_text(verdict).startswith("Exact: resumed from step 7")
+
+
+def test_the_earliest_step_comes_first_and_within_it_the_cause():
+    first = {0: rank(tensor="123", rate="123"), 1: rank(tensor="123", rate="123")}
+    resume = {0: rank("abx", tensor="1xx", rate="123"), 1: rank(tensor="1xx", rate="1xx")}
+    verdict = verdict_of(first, resume, resume)
+    found = verdict.difference
+    assert (found.step, found.rank, found.name) == (9, 1, "a rate")
+    assert "Diverged at step 9 on rank 1" in report.verdict_text(verdict)
+    assert "2 in the first run, x in the resume" in report.verdict_text(verdict)
+    assert json.loads(report.verdict_json(verdict))["difference"]["resumed"] == "x"
+
+
+def test_resumes_that_differ_from_each_other_are_nondeterministic():
+    runs = [rank(tensor=texts) for texts in ("123", "1ab", "1cd", "1ef")]
+    assert verdict_of(*runs).cause == "nondeterministic"
+
+
+def test_resumes_that_agree_up_to_the_fault_mean_missing_state():
+    runs = [rank(tensor=texts) for texts in ("123", "xab", "xcd")]
+    assert verdict_of(*runs).cause == "missing-state"
+
+
+def test_missing_state_behind_the_order_of_a_set_is_not_called_nondeterministic():
+    runs = [rank(tensor=texts) for texts in ("123", "abc", "xyz", "xyz")]
+    assert verdict_of(*runs).cause == "missing-state"
+
+
+@pytest.mark.parametrize(("vary", "cause"), [(True, "hash-order"), (False, "nondeterministic")])
+def test_a_set_is_blamed_only_if_its_order_could_change(vary, cause):
+    runs = rank(tensor="123"), rank(tensor="xyz"), rank(tensor="123")
+    assert verdict_of(*runs, hashes_vary=vary).cause == cause
+
+
+def test_a_clock_in_extra_is_left_out_but_hides_nothing():
+    runs = [rank(value=texts, tensor="123") for texts in ("abc", "def", "ghi")]
+    verdict = verdict_of(*runs)
+    assert (verdict.difference, verdict.notes) == (None, {"clock": ["a value"]})
+    runs[1:] = [rank(value=texts, tensor="12x") for texts in ("def", "ghi")]
+    assert verdict_of(*runs).difference.name == "a tensor"
+
+
+@pytest.mark.parametrize(
+    ("kind", "runs", "is_lost"),
+    [
+        ("count", ("789", "123", "123"), True),
+        ("count", ("789", "123", "456"), False),  # a time
+        ("count", ("000", "777"), False),  # the step that the run started at
+        ("count", ("451", "121", "121"), False),  # back in step
+        ("number", ("789", "123", "123"), False),
+        ("module", ("789", "123", "456"), True),  # an average of unseeded weights
+        ("module", ("111", "222", "333"), False),  # unseeded, frozen, and of no effect
+        ("scheduler", ("111", "000", "000"), True),
+    ],
+)
+def test_which_unregistered_variables_are_faults(kind, runs, is_lost):
+    verdict = verdict_of(*(rank(live={"variable": (kind, texts)}) for texts in runs))
+    assert verdict.suspects == ({"variable": kind} if is_lost else {})
+    assert (verdict.difference is not None) == is_lost
+
+
+def test_names_from_the_script_are_printed_as_text():
+    runs = [rank(live={"\x1b[2J": ("count", texts)}) for texts in ("789", "123", "123")]
+    text = report.verdict_text(verdict_of(*runs))
+    assert "\\x1b[2J" in text
+    assert "\x1b" not in text
+
+
+class Graph:
+    def __init__(self, edges):
+        self.edges = edges
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda t: t,
+        lambda t: t.t(),
+        lambda t: t.bfloat16(),
+        lambda t: t.to(torch.complex64).conj(),
+        lambda t: t.to_sparse(),
+        lambda t: t[-1, -1],
+        lambda t: t.numpy().T,
+        lambda t: np.array(t.tolist(), dtype=object),
+        lambda t: {"x": [t, None], "names": set(map(str, t.flatten().tolist()))},
+        lambda t: 7**9000 + int(t.sum()),
+        Graph,
+    ],
+)
+def test_digests_are_equal_just_when_the_values_are(build):
+    one, other = torch.arange(6.0).view(2, 3), torch.tensor([[0.0, 1, 2], [3, 4, 6]])
+    assert text_of(build(one)) == text_of(build(one.clone())) != text_of(build(other))
+
+
+def test_digests_hold_no_address_and_read_no_missing_memory():
+    def odd():
+        return [object(), torch.empty(3, device="meta"), torch.nn.UninitializedParameter()]
+
+    kept = odd()
+    assert text_of(kept) == text_of(odd())
