@@ -70,7 +70,8 @@ def _aligned(a: Contents, b: Contents, name: str | None) -> tuple[Leaves, Leaves
         apart = [*a.checkpoint.body.per_rank, *b.checkpoint.body.per_rank]
         return _state(a.checkpoint, ranks, apart), _state(b.checkpoint, ranks, apart), True
     if name is not None:
-        return dict(leaves(a.part(name))), dict(leaves(b.part(name))), False
+        left, right = (dict(leaves(side.part(name, any_name=True))) for side in (a, b))
+        return left, right, False
     everything = dict(leaves(a.tree)), dict(leaves(b.tree))
     files = not (a.checkpoint or b.checkpoint)
     if files and _meet(*everything):

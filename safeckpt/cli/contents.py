@@ -1,10 +1,12 @@
 """What is in a checkpoint or a file, ours or foreign, for the commands that read tensors."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import safetensors.torch
 import torch
 
 from safeckpt.cli.outline import Outliner, Unread
@@ -18,6 +20,7 @@ from safeckpt.format.values import decoder_for
 from safeckpt.state.fit import below
 from safeckpt.state.unwrap import WRAPPER_KEYS
 from safeckpt.state.weights import find_weights, mappings
+from safeckpt.storage.local import LocalStore
 
 T = TypeVar("T")
 
@@ -40,9 +43,12 @@ class Contents:
         """The checkpoint, unless this is a single file."""
         return None if isinstance(self.stored, StoredFile) else self.stored
 
-    def part(self, name: str | None) -> Any:
-        """One object; by default, the model's weights."""
-        return self._object(name) if self.checkpoint else self._in_file(name)
+    def part(self, name: str | None, *, any_name: bool = False) -> Any:
+        """One object; by default, the model's weights.
+
+        A file of nothing but tensors passes for "model", or with ``any_name`` for any object.
+        """
+        return self._object(name) if self.checkpoint else self._in_file(name, any_name)
 
     def _object(self, name: str | None) -> Any:
         assert self.stored
@@ -57,7 +63,7 @@ class Contents:
             )
         return self.tree[name]
 
-    def _in_file(self, name: str | None) -> Any:
+    def _in_file(self, name: str | None, any_name: bool) -> Any:
         if name in mappings(self.tree) and not mappings(self.tree[name]):
             return self.tree[name]
         state, named = find_weights(self.tree, name or "model", mappings)
@@ -67,7 +73,7 @@ class Contents:
             return _unwrapped(state)
         elif inner := below(state := _unwrapped(state), name):  # as in Lightning's files
             return _unwrapped(inner)
-        elif name == "model" and all(map(is_tensor, state.values())):
+        elif (any_name or name == "model") and all(map(is_tensor, state.values())):
             return state
         if named:
             return state
@@ -82,6 +88,17 @@ def with_contents(place: Place, use: Callable[[Contents], T]) -> T:
     if place.is_foreign():
         return use(Contents(str(place), load_foreign(place, trusted=False)))
     return place.read(lambda stored: use(Contents.of(stored)))
+
+
+def to_compare(place: Place) -> Contents:
+    """As ``with_contents`` gives them, but a local foreign file is mapped rather than copied."""
+    if isinstance(place.store, LocalStore) and place.is_foreign():
+        with contextlib.suppress(Exception):  # the usual reader then says what is wrong with it
+            if place.store.read(place.path, 8, 1) == b"{":
+                return Contents(str(place), safetensors.torch.load_file(place.path))
+            value = torch.load(place.path, "cpu", weights_only=True, mmap=True)
+            return Contents(str(place), value)
+    return with_contents(place, lambda contents: contents)
 
 
 def load_foreign(place: Place, *, trusted: bool) -> Any:

@@ -22,9 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     places = [locate(text, args.storage_options) for text in (args.a, args.b)]
     from safeckpt.cli.compare import compare
-    from safeckpt.cli.contents import with_contents
+    from safeckpt.cli.contents import to_compare
 
-    a, b = (with_contents(place, lambda contents: contents) for place in places)
+    a, b = map(to_compare, places)
     found = compare(a, b, args.name)
     differs = bool(found.tensors or found.values or found.only_in_a or found.only_in_b)
     if args.json:

@@ -38,7 +38,7 @@ class Item:
     def status(self) -> str:
         if self.error is None:
             return "ok"
-        return "corrupt" if isinstance(self.error, CorruptCheckpointError) else "unreadable"
+        return "corrupt" if isinstance(self.error, CorruptCheckpointError) else "error"
 
     def facts(self) -> dict[str, Any]:
         stored = self.stored

@@ -93,6 +93,8 @@ def _objects(stored: Stored, name: str | None) -> Any:
     values = read_objects(view, name)
     if name is not None:
         values = {name: values}
+    if own := [key for key in values if key in stored.body.per_rank]:
+        warn(f"The ranks differ in {', '.join(own)}. Only rank 0's is exported.")
     for key, value in values.items():
         _convert(view, key, value)
     if name is not None:

@@ -97,7 +97,7 @@ def _plan(store: Store, items: list[Item], args: argparse.Namespace) -> set[str]
         for item in items:
             if isinstance(item.error, CheckpointNotFoundError):
                 return None
-            if item.status == "unreadable":
+            if item.status == "error":
                 raise OSError(f"{item.error}\nSo no plan can be made. Nothing was deleted.")
         expired = {one.name for one in retention.expired(inventory.candidates(items))}
         pillars = [i for i in items if (i.latest or i.best) and i.path not in checked | expired]

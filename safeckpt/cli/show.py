@@ -5,6 +5,7 @@ all of every object.
 """
 
 import argparse
+import re
 import struct
 from typing import Any
 
@@ -15,12 +16,14 @@ from safeckpt.cli.sources import SOURCE_HELP, add_common, locate
 from safeckpt.errors import CheckpointNotFoundError
 from safeckpt.format.single import VALUE, StoredFile
 from safeckpt.format.stored import Stored, View
-from safeckpt.format.tree import from_base64
+from safeckpt.format.tree import from_base64, references
 from safeckpt.progress import human_size
 
 _MOST = 20
 #: Their state means nothing to a reader.
 _OPAQUE = ("rng", "generator", "loader")
+#: An optimizer's settings other than the learning rates, which they would crowd out.
+_MINOR = re.compile(r"(.*/)?param_groups/\d+/(?!lr$)")
 _DTYPES = {"BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _FAMILIES = {"U": "uint", "I": "int", "F": "float", "BF": "bfloat", "C": "complex"}
 _SCALARS = {"<f8": "<d", "<f4": "<f", "<f2": "<e", "<i8": "<q", "<i4": "<i", "|b1": "?"}
@@ -95,7 +98,8 @@ def _facts(kind: str, state: Any) -> dict[str, Any]:
 def _form(leaf: Unread) -> tuple[str, list[int]]:
     """The dtype and the shape that it is loaded with, which may not be those it is stored with."""
     ((tag, content),) = leaf.node.items()
-    _, code, shape = leaf.arrays[0]
+    parts = content.get("parts", {}) if isinstance(content, dict) else {}
+    _, code, shape = leaf.view.array(references(parts.get("values", leaf.node))[0])
     family = code.rstrip("0123456789")
     dtype = _DTYPES.get(code) or _FAMILIES[family] + code[len(family) :]
     if tag == "ndarray":
@@ -149,8 +153,8 @@ def _object(name: str, facts: dict[str, Any], whole: bool) -> str:
         return lines[0]
     values = [(key, repr(v) if whole else brief(v)) for key, v in facts["values"].items()]
     for rows in (values, list(map(_tensor_row, tensors))):
-        shown = rows if whole else rows[:_MOST]
-        lines += [table(shown, right=(3,), indent="  ")] if rows else []
+        shown = rows if whole else [row for row in rows if not _MINOR.match(row[0])][:_MOST]
+        lines += [table(shown, right=(3,), indent="  ")] if shown else []
         if more := len(rows) - len(shown):
             lines.append(printable(f"  ... and {more:,} more: see --name {name}"))
     return "\n".join(lines)

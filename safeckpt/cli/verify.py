@@ -49,9 +49,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _report(item: Item) -> str:
     if item.error is None:
-        return f"ok          {printable(item.path)}"
+        return f"ok       {printable(item.path)}"
     details = textwrap.indent(str(item.error), "    ")
-    return f"{item.status.upper():10}  {printable(item.path)}\n{details}"
+    return f"{item.status.upper():7}  {printable(item.path)}\n{details}"
 
 
 def _verified(place: Place) -> Iterator[Item]:
