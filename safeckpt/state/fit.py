@@ -33,9 +33,9 @@ def misfits(module: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]
             elif reason := misfit(new, value):
                 shaped = isinstance(new, torch.Tensor) and new.shape == value.shape
                 (casts if shaped else found)[key] = reason
-            elif (place := _place(value)) and (first := ties.setdefault(place, key)) != key:
+            elif (at := place(value)) and (first := ties.setdefault(at, key)) != key:
                 other = saved[first]
-                if _place(new) != _place(other) and not torch.equal(new, other):
+                if place(new) != place(other) and not torch.equal(new, other):
                     casts[key] = f"tied to {first} now, and different from it in the checkpoint"
     # A module with loading logic of its own may cope. Only a trial on a copy can tell.
     trials: dict[str, bool] = {}
@@ -53,7 +53,7 @@ def _is_dense(value: Any) -> bool:
     return plain and value.layout is torch.strided and not value.is_nested
 
 
-def _place(tensor: torch.Tensor) -> Hashable:
+def place(tensor: Any) -> Hashable:
     """The same for tensors that are tied; None where that cannot be told."""
     if not _is_dense(tensor) or not tensor.numel():
         return None

@@ -1,5 +1,6 @@
 """Which adapter an object gets."""
 
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,8 @@ def _adapter_type(name: str, value: Any) -> type[Adapter[Any]] | None:
             f"{name} is a ZeroRedundancyOptimizer, whose shards cannot be stored correctly. "
             "Use a plain optimizer under DDP, or shard with FSDP2."
         )
+    if isinstance(value, random.SystemRandom):  # it has no state
+        return None
     if _is_imitation(value):
         return StatefulAdapter
     for kinds, adapter in _BY_TYPE:

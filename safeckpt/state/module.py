@@ -20,7 +20,7 @@ from safeckpt.state.base import (
     nothing,
 )
 from safeckpt.state.copies import copied
-from safeckpt.state.fit import EXTRA_STATE, load, misfits
+from safeckpt.state.fit import EXTRA_STATE, load, misfits, place
 from safeckpt.state.trainables import Trainables, freeze, frozen_in
 from safeckpt.state.unwrap import Survey
 
@@ -55,8 +55,7 @@ class ModuleAdapter(Adapter[nn.Module]):
         notes["uninitialized"] = [key for key, value in state.items() if is_lazy(value)]
         for key in notes["uninitialized"]:
             del state[key]
-        trainable = {id(state[key]): p.requires_grad for key, p in named.items() if key in state}
-        return Captured(state, notes, "nan", trainable)
+        return Captured(state, notes, "nan", _parameters_in(state, named))
 
     def counterparts(self, outline: Saved) -> Iterator[tuple[Any, Any]]:
         yield from super().counterparts(Saved(outline.state))
@@ -136,6 +135,15 @@ class ModuleAdapter(Adapter[nn.Module]):
                 )
 
         return undo
+
+
+def _parameters_in(state: dict[str, Any], named: dict[str, nn.Parameter]) -> dict[int, bool]:
+    """By id, the values of a state dict that are parameters, and whether each is trainable."""
+    found = {id(state[key]): p.requires_grad for key, p in named.items() if key in state}
+    if renamed := {place(p): p.requires_grad for key, p in named.items() if key not in state}:
+        places = {id(value): place(value) for value in state.values()}
+        found |= {key: renamed[at] for key, at in places.items() if at and at in renamed}
+    return found
 
 
 def _has_extra(module: nn.Module) -> bool:

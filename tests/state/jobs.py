@@ -36,8 +36,8 @@ def mlp():
 def loss_of(model):
     """The loss of a batch that depends on each of the three global generators."""
     batch = torch.randn(8, 4) * (1 + random.random()) + np.random.normal()
-    dtype = next(model.parameters()).dtype
-    return (model(batch.to(dtype)).float() - 1).square().mean()
+    like = next(model.parameters())
+    return (model(batch.to(like.device, like.dtype)).float() - 1).square().mean()
 
 
 def train(model, optimizer, scheduler=None, steps=1):
@@ -57,7 +57,7 @@ def bits(value):
         dense = value.int_repr() if value.is_quantized else value.detach().to_dense()
         data = torch.empty(dense.shape, dtype=dense.dtype).copy_(dense).flatten().view(torch.uint8)
         digest = hashlib.sha1(data.numpy()).hexdigest()
-        return f"{value.dtype} {value.layout} {tuple(value.shape)} {digest}"
+        return f"{value.device} {value.dtype} {value.layout} {tuple(value.shape)} {digest}"
     if isinstance(value, nn.Module):
         return {
             "state": bits(dict(value.state_dict())),
