@@ -9,7 +9,6 @@ MinIO and Azurite come from ``.ci/install-stores``, or from the PATH.
 import base64
 import contextlib
 import dataclasses
-import json
 import os
 import shutil
 import socket
@@ -132,14 +131,12 @@ def gcs():
     command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--quiet"]
     command += ["--host", server.host, "--port", str(server.port)]
     with _running(server, lambda _: command, "/"):
+        fs = server.filesystem()
+        fs.call("POST", "b", json={"name": BUCKET})
         # It would keep what is deleted, and slow down with each object.
-        bucket = {"name": BUCKET, "softDeletePolicy": {"retentionDurationSeconds": "0"}}
-        request = urllib.request.Request(
-            f"{server.endpoint}/storage/v1/b?project=tests",
-            json.dumps(bucket).encode(),
-            {"Content-Type": "application/json"},
+        fs.call(
+            "PATCH", f"b/{BUCKET}", json={"softDeletePolicy": {"retentionDurationSeconds": "0"}}
         )
-        _direct.open(request, timeout=60).close()
         yield server
 
 

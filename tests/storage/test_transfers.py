@@ -1,17 +1,20 @@
 """Large files on object stores: parallel, bounded, and cleaned up after a crash."""
 
+import ssl
 import subprocess
 import sys
 import threading
 import weakref
 
 import pytest
+from werkzeug.serving import make_ssl_devcert
 
 from safeckpt.storage.cloud import objects
 from safeckpt.storage.cloud.base import RemoteStore
 from safeckpt.threads import parallel_map
 from tests.storage.contents import MIB, SMALL_PART, noise, sized
 from tests.storage.places import S3, on, on_servers
+from tests.storage.proxy import Proxy
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +131,27 @@ def test_the_users_own_upload_settings_hold(place, proxy):
     assert all("x-amz-checksum-crc32" in part for part in parts)
     assert place.read("run/signed") == data
     assert place.fs.metadata(f"{place.base}/run/signed")["team"] == "vision"
+
+
+@on(*S3)
+def test_tls_carries_parts_and_an_untrusted_certificate_is_not_retried(place, tmp_path):
+    certificate, key = make_ssl_devcert(str(tmp_path / "tls"), host="localhost")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    proxy = Proxy(place.server.port)
+    proxy.socket = context.wrap_socket(proxy.socket, server_side=True)
+    with proxy:
+        place.options["endpoint_url"] = f"https://localhost:{proxy.port}"
+        store, path = place.store()
+        with pytest.raises(OSError, match="certificate") as caught:
+            store.names(path)
+        assert "Gave up" not in str(caught.value)
+
+        place.options["client_kwargs"] = {"verify": certificate}
+        store, path = place.store()
+        data = noise(SMALL_PART + 1)
+        store.write(f"{path}/file", *sized(data))
+        assert store.read(f"{path}/file", 0, len(data)) == place.read("run/file") == data
 
 
 @on(*S3)
