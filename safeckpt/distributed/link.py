@@ -65,10 +65,10 @@ class Link:
         return found
 
     def _poll(self, what: str, condition: Callable[[], Any]) -> Any:
-        for waited in self._patience(what):
-            if result := condition():
-                return result
-            time.sleep(min(0.001 + waited / 10, 0.5))
+        patience = self._patience(what)
+        while not (result := condition()):
+            time.sleep(min(0.001 + next(patience) / 10, 0.5))
+        return result
 
     def _patience(self, what: str) -> Iterator[float]:
         """The seconds waited so far, until they are too many."""
@@ -104,14 +104,12 @@ class Link:
         self._under_way = self._gloo().allreduce(values, dist.ReduceOp.MAX)
 
     def wait(self, what: str) -> None:
-        work = self._under_way
+        work, patience = self._under_way, self._patience(what)
+        while not work.is_completed():
+            next(patience)
+            with contextlib.suppress(RuntimeError):
+                work.wait(_SLICE)
         with self._attending(what):
-            if not work.is_completed():
-                for _ in self._patience(what):
-                    with contextlib.suppress(RuntimeError):
-                        work.wait(_SLICE)
-                    if work.is_completed():
-                        break
             work.wait()
 
     def gather(self, what: str, data: bytes, longest: int) -> list[bytearray]:

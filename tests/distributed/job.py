@@ -1,4 +1,4 @@
-"""What torchrun runs. A launch is slow, so each does many things, and leaves its results in files."""
+"""What torchrun runs. A launch is slow, so each does much, and leaves its results in files."""
 
 import os
 import signal
@@ -87,7 +87,7 @@ def reshard(saved_size):
 def four():
     """Rank 2 is killed in the middle of a save, and torchrun restarts the job."""
     if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
-        note("left", sorted(path.name[:14] for path in Path("killed").glob("step-*")))
+        note("left", [each.step for each in safeckpt.checkpoints("killed")])
         note("restarted", go("fsdp", "killed", seed=1, manager={"save_every": 2}))
         resume()
         return

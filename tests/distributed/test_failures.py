@@ -153,7 +153,7 @@ def disagree(root):
         ckpt.save(7)
     assert steps(root / "save") == [7]
 
-    with pytest.raises(MismatchError, match="was in|took part"), manager("break") as ckpt:
+    with pytest.raises(MismatchError, match=r"was in|took part"), manager("break") as ckpt:
         ckpt.step()
         first or go_on(ckpt)
 

@@ -245,7 +245,7 @@ def refusals(root):
     refused(
         UnsupportedTypeError, "not saving with this one", model=job.model, process_group="local"
     )
-    with pytest.raises(UnsupportedTypeError, match="full_tensor|CheckpointManager"):
+    with pytest.raises(UnsupportedTypeError, match=r"full_tensor|CheckpointManager"):
         safeckpt.save(job.model.state_dict(), root / "refused.safetensors")
 
     job = Run("hsdp")

@@ -22,7 +22,7 @@ PATIENCE = 400
 def torchrun(home, ranks, *arguments, status=0):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    # Without the first, torch's own start after a restart finds the dead ranks' addresses.
+    # Without the first, init_process_group() after a restart may find the dead ranks' addresses.
     environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", **os.environ, **LOOPBACK}
     agent = subprocess.Popen(
         [*command, *arguments], cwd=home, env=environment, start_new_session=True
@@ -55,7 +55,7 @@ def assert_exact(home, name, kind, ranks, start):
 
 def test_runs_resume_exactly_and_reshard_after_a_kill_and_after_a_sigterm(tmp_path):
     finish(job(tmp_path, 4, "four", "--max-restarts=1"))
-    assert noted(tmp_path, "left", 4)[0] == ["step-000000002", "step-000000004"]
+    assert noted(tmp_path, "left", 4)[0] == [2]
     assert_exact(tmp_path, "restarted", "fsdp", 4, start=2)
     assert len(list(tmp_path.glob("killed/step-*"))) == 3  # the torn one is gone
 
