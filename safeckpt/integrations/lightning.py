@@ -5,27 +5,28 @@ import os
 import secrets
 from typing import Any, TypeVar, cast
 
-import torch
-
 try:
     from lightning.pytorch import LightningDataModule, LightningModule
     from lightning.pytorch.plugins import CheckpointIO
 except ModuleNotFoundError as error:
-    if error.name != "lightning":
+    if not (error.name or "").startswith("lightning"):
         raise
     raise ModuleNotFoundError(
         "safeckpt.integrations.lightning needs Lightning: pip install 'safeckpt[lightning]'",
         name="lightning",
     ) from None
 
+import torch
+
 from safeckpt import files
 from safeckpt.errors import CheckpointNotFoundError, UnsupportedTypeError
 from safeckpt.format import single
 from safeckpt.format.encode import StateEncoder
 from safeckpt.integrations.replicas import ReplicaCheck
-from safeckpt.integrations.retyping import restore_types, strip_types
+from safeckpt.integrations.retyping import literal_config, restore_types, strip_types
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.guard import check_finite
+from safeckpt.state.unwrap import imported_types
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Store, join
 from safeckpt.storage.local import LocalStore
@@ -125,8 +126,13 @@ def load_from_checkpoint(
 ) -> M:
     """``cls.load_from_checkpoint(path, **kwargs)`` for the plugin's files, and for old ones."""
     plugin, buffer = SafeCheckpointIO(storage_options=storage_options), io.BytesIO()
+    checkpoint = plugin.load_checkpoint(path, weights_only=weights_only)
+    key = cls.CHECKPOINT_HYPER_PARAMS_TYPE
+    if checkpoint.get(key) in imported_types("omegaconf", "DictConfig"):
+        checkpoint[key] = literal_config  # Lightning calls it on values that are resolved already
     # Lightning builds a module only from what torch.load gives it. This pickle is of our making.
-    torch.save(plugin.load_checkpoint(path, weights_only=weights_only), buffer)
+    torch.save(checkpoint, buffer)
+    del checkpoint
     buffer.seek(0)
     return cast(M, cls.load_from_checkpoint(buffer, weights_only=False, **kwargs))
 

@@ -124,11 +124,11 @@ def _restored(value: Any, note: Note | None, where: str) -> Any:
 def _typed(value: Any, kind: str, module: str, name: str) -> Any:
     if kind == "attributes":
         return AttributeDict(value)
-    if kind in ("config", "config class"):
+    if kind == "config":
+        return literal_config(value)
+    if kind == "config class":
         import omegaconf
 
-        if kind == "config":
-            return omegaconf.OmegaConf.create(_literal(value))
         return {"DictConfig": omegaconf.DictConfig, "ListConfig": omegaconf.ListConfig}[name]
     cls: Any = sys.modules[module]
     for part in name.split("."):
@@ -151,9 +151,14 @@ def _fields(cls: type) -> tuple[str, ...]:
     return getattr(cls, "_fields", ())
 
 
-def _literal(values: Any) -> Any:
-    """Escaped, since an interpolation would let the file call OmegaConf's resolvers."""
+def literal_config(values: Any) -> Any:
+    """An OmegaConf container with no interpolations, which would let a file call resolvers."""
+    import omegaconf
 
+    return omegaconf.OmegaConf.create(_literal(values))
+
+
+def _literal(values: Any) -> Any:
     def escaped(item: Any) -> Any:
         if isinstance(item, dict | list | tuple):
             return _literal(item)
