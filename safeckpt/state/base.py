@@ -57,7 +57,7 @@ class Restoring:
     problems: list[str] = field(default_factory=list)
     overruled: list[str] = field(default_factory=list)  # the script's values that gave way
     notices: list[str] = field(default_factory=list)
-    #: By id of optimizer, the saved index of each of its groups.
+    #: The saved index of each of an optimizer's groups, by id of their list, which a proxy shares.
     group_order: dict[int, list[int]] = field(default_factory=dict)
 
 

@@ -1,6 +1,8 @@
 """Whether a state dict fits a module, found out without loading it; and loading one that does."""
 
+import contextlib
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -60,15 +62,24 @@ def place(tensor: Any) -> Hashable:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
 
 
-def load(module: nn.Module, live: Mapping[str, Any], state: dict[str, Any], *, strict: bool) -> Any:
-    """``load_state_dict``, which cannot itself write to an expanded tensor."""
+def load(module: nn.Module, live: Mapping[str, Any], state: dict[str, Any]) -> Any:
+    """``load_state_dict``, which cannot itself write to an expanded tensor.
+
+    It is not strict: a module may leave keys out of its own state dict, as adapters do.
+    """
     for key, tensor in live.items():
         if not _is_dense(tensor) or not distinct(tensor) or key.endswith(EXTRA_STATE):
             continue
         if not misfit(state.get(key), tensor):
             copy_into(tensor, state[key])
             state[key] = tensor  # copying a tensor to itself does nothing
-    return module.load_state_dict(state) if strict else module.load_state_dict(state, strict=False)
+    options = (
+        {"strict": False} if len(inspect.signature(module.load_state_dict).parameters) > 1 else {}
+    )
+    # A buffer that was replaced during validation can be written only in that mode.
+    sealed = any(_is_dense(tensor) and tensor.is_inference() for tensor in live.values())
+    with torch.inference_mode() if sealed else contextlib.nullcontext():
+        return module.load_state_dict(state, **options)
 
 
 def _owner_with_logic(module: nn.Module, key: str) -> str | None:

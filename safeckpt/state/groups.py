@@ -6,7 +6,7 @@ import torch
 
 from safeckpt.state.base import copy_into, misfit
 from safeckpt.state.copies import copied, differences, same
-from safeckpt.state.hyperparameters import Rescale, base_rate
+from safeckpt.state.hyperparameters import Rescale, base_rate, resolved
 
 Group = dict[str, Any]
 _MEMBERS = ("params", "param_names")
@@ -14,7 +14,7 @@ _RATES = ("lr", "initial_lr")
 
 
 def settings(group: Group) -> Group:
-    return {key: copied(value) for key, value in group.items() if key not in _MEMBERS}
+    return {key: copied(resolved(value)) for key, value in group.items() if key not in _MEMBERS}
 
 
 def assign(group: Group, values: Group) -> None:

@@ -8,30 +8,19 @@ from safeckpt.errors import NonFiniteError, bullets
 from safeckpt.format.memory import slices
 
 _SUMMABLE = (torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.complex128)
+# Small tensors are joined and looked at together: a call costs more than summing one.
+_SMALL, _BATCH = 4096, 256
+
+Item = tuple[str, torch.Tensor, bool]
 
 
-def check_finite(tensors: Iterable[tuple[str, torch.Tensor, bool]]) -> None:
+def check_finite(items: Iterable[Item]) -> None:
     """Takes each tensor with its name, and whether an infinity is a fault in it as a NaN is."""
-    sums: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-    summed: dict[tuple[torch.device, torch.dtype], list[tuple[str, torch.Tensor, bool]]] = {}
-    suspects = []
+    kinds: dict[tuple[torch.device, torch.dtype], list[Item]] = {}
+    for item in items:
+        kinds.setdefault((item[1].device, item[1].dtype), []).append(item)
     with torch.no_grad():
-        for item in tensors:
-            tensor = item[1]
-            if (dtype := tensor.dtype) in _SUMMABLE:
-                total = tensor.sum()  # 30 times faster than isfinite(), and clears nearly all
-            elif dtype is torch.float16 and tensor.numel():
-                total = torch.sub(*torch.aminmax(tensor))  # its sum would overflow
-            else:
-                if tensor.numel() and (dtype.is_floating_point or dtype.is_complex):
-                    suspects.append(item)
-                continue
-            key = (tensor.device, dtype)
-            sums.setdefault(key, []).append(total)
-            summed.setdefault(key, []).append(item)
-        for key, totals in sums.items():  # one wait for each device
-            clear = torch.stack(totals).isfinite().tolist()
-            suspects += [item for item, fine in zip(summed[key], clear, strict=True) if not fine]
+        suspects = [item for (_, dtype), some in kinds.items() for item in _suspects(some, dtype)]
         faults = [
             f"{name}: {found}" for name, t, strict in suspects if (found := _fault(t, strict))
         ]
@@ -40,6 +29,26 @@ def check_finite(tensors: Iterable[tuple[str, torch.Tensor, bool]]) -> None:
             f"The state is not finite, so it was not saved:\n{bullets(faults)}\n"
             "Older checkpoints are untouched: restore one, or pass allow_nonfinite=True."
         )
+
+
+def _suspects(items: list[Item], dtype: torch.dtype) -> list[Item]:
+    """Those that a quick look does not clear. A sum is 30 times faster than ``isfinite()``."""
+    sized = [(item, size) for item in items if (size := item[1].numel())]
+    if not sized or not (dtype.is_floating_point or dtype.is_complex):
+        return []
+    if dtype not in _SUMMABLE and dtype is not torch.float16:
+        return [item for item, _ in sized]
+    small = [item for item, size in sized if size <= _SMALL]
+    batches = [[item] for item, size in sized if size > _SMALL]
+    batches += [small[at : at + _BATCH] for at in range(0, len(small), _BATCH)]
+    totals = []
+    for batch in batches:
+        tensors = [item[1] for item in batch]
+        values = torch._utils._flatten_dense_tensors(tensors) if tensors[1:] else tensors[0]
+        overflows = dtype is torch.float16
+        totals.append(torch.sub(*torch.aminmax(values)) if overflows else values.sum())
+    clear = torch.stack(totals).isfinite().tolist()  # one wait for the device
+    return [item for batch, fine in zip(batches, clear, strict=True) if not fine for item in batch]
 
 
 def _fault(tensor: torch.Tensor, strict: bool) -> str | None:

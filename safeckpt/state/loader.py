@@ -1,8 +1,9 @@
 """safeckpt's own loader."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from safeckpt import rng
 from safeckpt.errors import MismatchError
 from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved
 
@@ -24,4 +25,16 @@ class LoaderAdapter(Adapter[Any]):
             self.target._check(saved.state)
         except MismatchError as error:
             restoring.problems.append(f"{self.name}: {error}")
+        _drop_marks(saved.state, restoring.skipped)
         return lambda: self.target.load_state_dict(saved.state)
+
+
+def _drop_marks(state: Any, names: Collection[str]) -> None:
+    """A skipped object may be quite another, and later checkpoints would pass its old mark on."""
+    if type(state) is dict and state.keys() == {"rng", "objects"}:
+        state["objects"] = {k: v for k, v in state["objects"].items() if k not in names}
+        if "rng" in names:
+            state["rng"] = rng.get_global_state()
+    elif type(state) is dict:
+        for value in state.values():
+            _drop_marks(value, names)

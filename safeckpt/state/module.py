@@ -81,7 +81,8 @@ class ModuleAdapter(Adapter[nn.Module]):
 
         def apply() -> None:
             with survey.unwrapped() as module:
-                load(module, live, state, strict=not lazy)
+                if unread := getattr(load(module, live, state), "unexpected_keys", None):
+                    raise KeyError(f"its load_state_dict() does not read {unread[0]}")
             loaded = self._survey()
             loaded.set_modes(evaluating)
             apply_trainables(loaded.parameters)
@@ -120,7 +121,7 @@ class ModuleAdapter(Adapter[nn.Module]):
             undo_trainables(survey.parameters)
             undo_ddp()
             for module, key, buffer in slots:
-                if buffer is not None and module._buffers[key] is not buffer:
+                if key in module._buffers and module._buffers[key] is not buffer:
                     module._buffers[key] = buffer
             for module, extra in extras:
                 module.set_extra_state(copied(extra))

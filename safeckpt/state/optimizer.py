@@ -22,7 +22,7 @@ from safeckpt.state.base import (
 )
 from safeckpt.state.copies import copied, is_small, require_storable
 from safeckpt.state.groups import Group, assign, changes, match, settings, updated
-from safeckpt.state.hyperparameters import reordered
+from safeckpt.state.hyperparameters import reordered, resolved
 from safeckpt.state.trainables import Trainables
 
 
@@ -57,7 +57,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
         for packed, group in zip(state["param_groups"], self.target.param_groups, strict=True):
             members = [names[id(tensor)] for tensor in group["params"]]
             by_index.update(zip(packed["params"], members, strict=True))
-            groups.append({**packed, "params": members})
+            groups.append({k: resolved(v) for k, v in packed.items()} | {"params": members})
         by_name = {by_index.get(key, key): value for key, value in state["state"].items()}
         notes: dict[str, Any] = {
             "type": type(self.target).__name__,
@@ -87,7 +87,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
         if problems := problems or unmatched:
             restoring.problems += [f"{self.name}: {problem}" for problem in problems]
             return nothing
-        restoring.group_order[id(self.target)] = order
+        restoring.group_order[id(self.target.param_groups)] = order
         apply_loose = self._loose.check(loose, notes, restoring)
         groups = reordered(state["param_groups"], order)
         built = {**notes["built"], "groups": reordered(notes["built"]["groups"], order)}

@@ -55,8 +55,6 @@ class Registry:
                 StateEncoder(Unsharder(ranks)).encode(adapter.capture().state, name)
         adapters = [*self.adapters.values(), self.extra, GlobalRandomAdapter("rng", None, shared)]
         self.adapters = {a.name: a for a in sorted(adapters, key=lambda a: _ORDER.index(a.kind))}
-        #: The objects that the last restore left as they were.
-        self.skipped: set[str] = set()
         self._undo: list[Action] = []
         self.watch()
         weakref.finalize(self, self.gradients.unwatch)
@@ -89,7 +87,7 @@ class Registry:
         self._undo = undo
         marks = {**mark.get("objects", {}), "rng": mark["rng"]}
         for name, adapter in self.adapters.items():
-            if name in marks and name not in self.skipped:
+            if name in marks:
                 adapter.rewind(marks[name])
 
         def finish() -> None:

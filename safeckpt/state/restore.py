@@ -21,9 +21,20 @@ from safeckpt.state.registry import RESERVED, Registry
 _UNCHANGED = "Nothing was changed."
 
 
+@contextlib.contextmanager
+def _trainable() -> Iterator[None]:
+    """Moments and gradients that were made in inference mode could never be updated."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        yield
+
+
 class Restore:
     """Making one changes nothing, and raises if the checkpoint is corrupt or does not fit."""
 
+    @_trainable()
     def __init__(
         self,
         registry: Registry,
@@ -133,9 +144,9 @@ class Restore:
                 "Pass new_hyperparameters=True to restore() to go on with the script's."
             )
 
+    @_trainable()
     def apply(self) -> None:
         self._registry.forget_replay()
-        self._registry.skipped = self._skipped
         # Users' own objects first: theirs is the only state that could not be checked.
         self._actions.sort(key=lambda pair: pair[0].kind != "stateful")
         done: list[str] = []

@@ -42,7 +42,7 @@ class SchedulerAdapter(Adapter[Any]):
             for at in saved.notes.get("own_functions", ())
             if at >= len(self.target.optimizer.param_groups)
         ]
-        order = restoring.group_order.get(id(self.target.optimizer))
+        order = restoring.group_order.get(id(self.target.optimizer.param_groups))
         if order and order != sorted(order):
             trees = [state, built]
             state, built = _by_group(trees, (*_BY_GROUP, "rates"), lambda v: reordered(v, order))

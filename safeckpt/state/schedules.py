@@ -7,6 +7,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from safeckpt.state.hyperparameters import resolved
+
 NESTED, FUNCTIONS = "_schedulers", "lr_lambdas"
 
 
@@ -30,8 +32,7 @@ def _parts(scheduler: Any) -> dict[str, Any]:
 
 def state_of(value: Any) -> Any:
     """The state dict, with None for code, which the script provides, and inner schedulers' own."""
-    if isinstance(value, LRScheduler):
-        value = _parts(value)
+    value = _parts(value) if isinstance(value, LRScheduler) else resolved(value)
     if type(value) is dict:
         return {key: state_of(item) for key, item in value.items()}
     if type(value) is list:

@@ -143,7 +143,7 @@ def apply_weights(
             )
         if casts:
             warn(f"Weights from {where} are cast to the model's dtypes:\n{bullets(casts, 3)}")
-        result: _IncompatibleKeys = load(module, live, state, strict=False)
+        result: _IncompatibleKeys = load(module, live, state)
         return result
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
@@ -202,6 +203,21 @@ def test_a_new_rate_holds_in_the_middle_of_an_epoch(manager):
                 if len(seen) == stop:
                     ckpt.save()
                     return seen
+        return seen
 
     with pytest.warns(UserWarning, match="before `optimizer.step"):
         assert run(1.0, 2) + run(2.0, 3) == pytest.approx([0.9, 0.9, 1.8, 1.8, 1.62])
+
+
+def test_settings_may_come_from_omegaconf(manager):
+    def fresh():
+        config, model = OmegaConf.create({"betas": [0.8, 0.9], "milestones": [4]}), mlp()
+        optimizer = optim.Adam([{"params": model.parameters(), "betas": config.betas}])
+        parts = [lr.LinearLR(optimizer), lr.StepLR(optimizer, 1)]
+        scheduler = lr.SequentialLR(optimizer, parts, config.milestones)
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    first, run = saved(manager, fresh()), fresh()
+    manager(**run).restore()
+    assert rates(run, 3) == rates(first, 3)
+    assert run["optimizer"].param_groups[0]["betas"] == [0.8, 0.9]

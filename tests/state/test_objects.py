@@ -14,7 +14,7 @@ from torch.ao import quantization
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import safeckpt
-from safeckpt.errors import UnsupportedTypeError
+from safeckpt.errors import MismatchError, UnsupportedTypeError
 from tests.state.jobs import bits, loss_of, mlp, train
 from tests.state.module_scripts import tied
 
@@ -275,3 +275,25 @@ def test_a_value_that_cannot_be_stored_fails_with_its_path_and_the_remedy(
     with pytest.raises(UnsupportedTypeError, match=remedy):
         safeckpt.save(value, tmp_path / "file")
     assert safeckpt.checkpoints(tmp_path / "run") == [] and not (tmp_path / "file").exists()
+
+
+def test_a_module_may_leave_its_frozen_base_out_of_its_state_dict(manager):
+    class Adapted(nn.Sequential):
+        def state_dict(self):
+            return {key: value for key, value in super().state_dict().items() if key[0] == "3"}
+
+    first, second = Adapted(*mlp()), Adapted(*mlp())
+    base = bits(second[0])
+    manager(model=first).save()
+    manager(model=second).restore()
+    assert (bits(second[0]), bits(second[3])) == (base, bits(first[3]))
+
+
+def test_a_key_that_a_module_writes_and_does_not_read_is_not_dropped_in_silence(manager):
+    class Forgetful(nn.Linear):
+        def state_dict(self):
+            return {**super().state_dict(), "count": 3}
+
+    manager(model=Forgetful(1, 1)).save()
+    with pytest.raises(MismatchError, match="does not read count"):
+        manager(model=Forgetful(1, 1)).restore()

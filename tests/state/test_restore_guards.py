@@ -254,3 +254,24 @@ def test_a_rollback_undoes_everything_since_and_can_be_repeated(manager):
         assert (bits([model, optimizer, scheduler, extra]), random_state()) == start
         assert all(parameter.grad is None for parameter in model.parameters())
     assert ends[0] == ends[1] == ends[2]
+
+
+def test_a_rollback_from_inside_inference_mode_leaves_a_state_that_trains(manager):
+    model = mlp()
+    model.register_buffer("count", torch.zeros(()))
+    optimizer = optim.Adam(model.parameters())
+    ckpt = manager(model=model, optimizer=optimizer)
+    train(model, optimizer)
+    loss_of(model).backward()
+    ckpt.save()
+
+    def finish():
+        loss_of(model).backward()
+        optimizer.step()
+        return bits([model, optimizer])
+
+    expected = finish()
+    with torch.inference_mode():
+        model.count = model.count + 1
+        ckpt.restore()
+    assert finish() == expected

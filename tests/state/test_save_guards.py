@@ -182,3 +182,27 @@ def test_a_compiled_model_is_not_compiled_again_after_a_save_or_a_restore(manage
         train(model, optimizer)
         action()
     assert len(graphs) == 1
+
+
+def test_just_the_dead_ones_are_named_among_many_tensors(manager):
+    model = nn.ParameterList([torch.ones(5000 if at % 100 == 0 else 3) for at in range(600)])
+    for at in (0, 257, 599):
+        model[at].data[-1] = NAN
+    with pytest.raises(NonFiniteError) as raised:
+        manager(model=model).save()
+    named = [line.split(":")[0].strip() for line in str(raised.value).splitlines()[1:-1]]
+    assert named == ["model/0", "model/257", "model/599"]
+
+
+def test_parameters_are_guarded_under_whatever_keys_a_module_gives_them(manager):
+    class Renaming(nn.Sequential):
+        def state_dict(self):
+            return {f"net.{key}": value for key, value in super().state_dict().items()}
+
+    model = Renaming(*mlp())
+    optimizer = optim.Adam(model.parameters())
+    ckpt = manager(model=model, optimizer=optimizer)
+    assert warnings_of(ckpt, lambda: train(model, optimizer)) == []
+    model[0].bias.data[0] = INF
+    with pytest.raises(NonFiniteError, match=r"net\.0\.bias"):
+        ckpt.save()
