@@ -10,6 +10,7 @@ from safeckpt.cli.audit import report
 from safeckpt.cli.audit.diagnose import diagnose
 from safeckpt.cli.audit.digests import text_of
 from safeckpt.cli.audit.records import Batches, Live, Moment, Recording, Status, Tally, Value
+from safeckpt.cli.audit.tail import tail
 
 
 def rank(batches="abc", live=None, **state):
@@ -104,6 +105,20 @@ def test_names_from_the_script_are_printed_as_text():
     text = report.verdict_text(verdict_of(*runs))
     assert "\\x1b[2J" in text
     assert "\x1b" not in text
+
+
+def test_the_tail_shows_the_error_of_the_rank_that_failed_first(tmp_path):
+    lines = ["[rank1]: Traceback (most recent call last):", "[rank1]: ValueError: the cause"]
+    lines += ["[rank0]: Traceback (most recent call last):", *["[rank0]:   a frame"] * 50]
+    lines += ["[rank0]: MismatchError: the effect", "failed (exitcode: 1)", *["a report"] * 50]
+    (tmp_path / "output").write_text("\n".join(lines))
+    shown = tail(tmp_path / "output").split("\n")
+    assert (shown[1], shown[-1]) == (lines[1], "[rank0]: MismatchError: the effect")
+
+
+def test_the_tail_shows_a_progress_bar_once(tmp_path):
+    (tmp_path / "output").write_bytes(b"start\r\n1%\r2%\r3%\nKilled \xff\n")
+    assert tail(tmp_path / "output") == "start\n3%\nKilled \ufffd"
 
 
 class Graph:

@@ -92,7 +92,7 @@ def _cause(
     is_data = found.kind in ("batch", "position")
     if is_data and compare.reads_ahead(first, resume, found.name, found.rank):
         return "read-ahead", {found.name: "loader"}
-    if names := compare.not_restored(first, resume):
+    if names := [name for name in compare.not_restored(first, resume) if name not in clocks]:
         return "not-restored", dict.fromkeys(names, "value")
     if found.kind == "foreign batch":
         return "unregistered", {found.name: "loader"}

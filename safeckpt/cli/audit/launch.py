@@ -18,7 +18,6 @@ _BOOT = Path(__file__).with_name("boot")
 _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 60  # for a first step, before a hint; and for other ranks, once one has stopped
 _GRACE_SECONDS = 5
-_TAIL_LINES, _TAIL_BYTES = 25, 1 << 16
 _NO_WAY_IN = (
     "The audit gets into the script through PYTHONPATH. Leave out Python's -I, -E and -S, and let "
     'a wrapper add to the variable, as in PYTHONPATH="$PYTHONPATH:src", rather than replace it.'
@@ -129,14 +128,3 @@ def _end(process: "subprocess.Popen[bytes]", family: Family) -> None:
     finally:  # a second Ctrl-C only cuts the wait short
         signal_all(signal.SIGKILL)
         wait()
-
-
-def tail(folder: Folder) -> str:
-    with open(folder.output, "rb") as file:
-        file.seek(max(0, folder.output.stat().st_size - _TAIL_BYTES))
-        lines = file.read().decode(errors="replace").rstrip().split("\n")
-    # Of a line that a progress bar has redrawn, the last state.
-    lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
-    # A launcher's report of a failed rank is long, and comes after the rank's own error.
-    end = next((at for at, line in enumerate(lines) if "failed (exitcode" in line), len(lines) - 1)
-    return "\n".join(lines[: end + 1][-_TAIL_LINES:])

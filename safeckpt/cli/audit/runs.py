@@ -16,9 +16,10 @@ from filelock import FileLock
 from safeckpt.cli.audit.compare import Run
 from safeckpt.cli.audit.diagnose import Verdict, diagnose
 from safeckpt.cli.audit.launch import CannotAudit as CannotAudit
-from safeckpt.cli.audit.launch import check_command, launch, tail
+from safeckpt.cli.audit.launch import check_command, launch
 from safeckpt.cli.audit.records import Folder, Plan, Recording
 from safeckpt.cli.audit.roots import copy_root
+from safeckpt.cli.audit.tail import tail
 
 
 def audit(
@@ -109,7 +110,7 @@ class _Runs:
         tallies = [tally for each in recordings for tally in each.status.managers]
         restored = {tally.scratch for tally in tallies if tally.restored}
         # A script that failed on its way to restore(), or in it, is explained by its output.
-        if not tallies or (status and "ConflictError" not in tail(self.folder)):
+        if not tallies or (status and "ConflictError" not in tail(self.folder.output)):
             return
         for first in plan.first.values():
             for index, tally in enumerate(first.managers):
@@ -122,7 +123,7 @@ class _Runs:
                     )
 
     def _failure(self, reason: str) -> CannotAudit:
-        return CannotAudit(reason, tail(self.folder))
+        return CannotAudit(reason, tail(self.folder.output))
 
 
 def _new_hash_seed() -> str:

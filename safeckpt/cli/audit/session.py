@@ -73,6 +73,8 @@ class Session:
             for name, loader in loaders_of(manager).items()
             if source is loader or (source is loader.dataset and not isinstance(loader, DataLoader))
         ]
+        if not names and not torch.is_grad_enabled():  # validation, in whatever order
+            return
         dataset = source.dataset if isinstance(source, torch.utils.data.DataLoader) else source
         name = names[0] if names else f"a loader of {type(dataset).__name__}"
         threaded, digest = threading.get_ident() != self._thread, text_of([batch])
