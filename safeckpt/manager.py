@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
@@ -95,17 +96,19 @@ class CheckpointManager:
 
         group = self._group = join(process_group)
         self._registry = group.everywhere("construction", lambda: Registry(named, group.ranks))
+        #: The number of steps taken. It is saved and restored.
+        self.global_step = 0
+        me = weakref.ref(self)  # a loader may outlive its manager, and must not keep its lock
         for each in self._registry.of(LoaderAdapter):
-            each.target._attach(self._registry, group.rank, group.size)
+            each.target._attach(
+                self._registry, group.rank, group.size, lambda: getattr(me(), "global_step", 0)
+            )
         self._writer = Writer(self._root, retention)
         self._saver = Saver(self._writer, group, incremental, allow_nonfinite, progress)
         self._history = History(group)
         self._background: Background[Checkpoint] = Background()
         self._buffers = Buffers()
         self._in_background, self._progress = background, progress
-
-        #: The number of steps taken. It is saved and restored.
-        self.global_step = 0
         self._is_writing = False  # the root is claimed
         self._is_routine = False  # and no other rank needs to hear of a step
         self._has_stepped = False  # since the last save() or restore()

@@ -25,7 +25,7 @@ def run_page(page, **more):
 
     model = build_model(64)
     optimizer = torch.optim.AdamW(model.parameters())
-    dataset = torch.utils.data.TensorDataset(torch.rand(128, 4), torch.rand(128, 1))
+    dataset = torch.utils.data.TensorDataset(*torch.linspace(0, 1, 640).view(128, 5).split(4, 1))
     names = {
         **locals(),
         "safeckpt": safeckpt,
