@@ -17,7 +17,7 @@ from safeckpt.state.loader import LoaderAdapter
 from safeckpt.state.module import ModuleAdapter
 from safeckpt.state.optimizer import OptimizerAdapter
 from safeckpt.state.scheduler import SchedulerAdapter
-from safeckpt.state.stateful import ScalerAdapter, StatefulAdapter
+from safeckpt.state.stateful import ScalerAdapter, StatefulAdapter, StatefulLoaderAdapter
 from safeckpt.state.tensor import TensorAdapter
 from safeckpt.state.unwrap import imported_types
 
@@ -30,6 +30,7 @@ _BY_TYPE: list[tuple[Any, type[Adapter[Any]]]] = [
     (torch.Tensor, TensorAdapter),
     (rng.GENERATOR_TYPES, GeneratorAdapter),
 ]
+_TORCHDATA = ("torchdata.stateful_dataloader", "StatefulDataLoader")
 # Proxies that add no state to what they wrap: their module, their class and the attribute.
 _PROXIES = (
     ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
@@ -55,7 +56,8 @@ def _adapter_type(name: str, value: Any) -> type[Adapter[Any]] | None:
             return adapter
     stateful = all(callable(getattr(value, m, None)) for m in ("state_dict", "load_state_dict"))
     if stateful and not isinstance(value, type):
-        return StatefulAdapter
+        is_torchdata = isinstance(value, imported_types(*_TORCHDATA))
+        return StatefulLoaderAdapter if is_torchdata else StatefulAdapter
     if isinstance(value, torch.utils.data.DataLoader):
         raise UnsupportedTypeError(
             f"{name} is a plain {type(value).__name__}, which cannot say where it is in an epoch. "

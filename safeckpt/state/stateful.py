@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import torch
-
-from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, nothing
+from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved
 from safeckpt.state.copies import copied, is_small
 
 
@@ -18,13 +16,7 @@ class StatefulAdapter(Adapter[Any]):
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         return lambda: self.target.load_state_dict(saved.state)
 
-    def _is_loader(self) -> bool:
-        """Asking torchdata's loader for its state starts a pass."""
-        return isinstance(self.target, torch.utils.data.DataLoader)
-
     def mark(self) -> Any:
-        if self._is_loader():
-            return None
         state = self.target.state_dict()
         return [copied(state)] if is_small(state) else None
 
@@ -32,10 +24,30 @@ class StatefulAdapter(Adapter[Any]):
         self.target.load_state_dict(copied(mark[0]))
 
     def hold(self) -> Action:
-        if self._is_loader():
-            return nothing
         mark = [copied(self.target.state_dict())]
         return lambda: self.rewind(mark)
+
+
+class StatefulLoaderAdapter(Adapter[Any]):
+    """torchdata's loader. Asking for its state starts a pass, which draws a seed from torch."""
+
+    kind = "stateful"
+
+    def capture(self) -> Captured:
+        started, state = self.target._iterator is not None, self.target.state_dict()
+        if not started:  # leave the start, and its draw, to the loop
+            self.target.load_state_dict(copied(state))
+        return Captured(state, {"started": started})
+
+    def check(self, saved: Saved, restoring: Restoring) -> Action:
+        started = saved.notes["started"]
+
+        def apply() -> None:
+            self.target.load_state_dict(saved.state)
+            if started:  # draw now, before the random state is restored: that run had drawn
+                self.target.state_dict()
+
+        return apply
 
 
 class ScalerAdapter(StatefulAdapter):

@@ -1,5 +1,7 @@
 """Training scripts written with other libraries, which take seconds to import."""
 
+from functools import partial
+
 import lightning
 import torch
 import transformers
@@ -63,17 +65,23 @@ def fabric(job):
     return bare, inner
 
 
-def torchdata(job):
-    generator = torch.Generator().manual_seed(1)  # or its iterators draw from the global one
-    loader = StatefulDataLoader(range(16), batch_size=2, shuffle=True, generator=generator)
+def torchdata(count, workers, job):
+    """The save falls inside a pass or on its last batch; with a count of 0, before the first."""
+    loader = StatefulDataLoader(range(count or 3), shuffle=True, num_workers=workers)
     ckpt = job.start(loader=loader)
-    for batch in loader:
-        ckpt.extra.setdefault("seen", []).append(batch)
-        job.step()
+    for _ in job.steps(0 if count else 2):
+        pass
+    for epoch in range(ckpt.extra.get("epoch", 0), 2):
+        ckpt.extra["epoch"] = epoch
+        for batch in loader:
+            ckpt.extra.setdefault("seen", []).append(batch + torch.rand(()))
+            job.step()
     return []
 
 
 SCRIPTS = {
     each.__name__: each
-    for each in (distilgpt2, adafactor_with_its_own_schedule, accelerate, fabric, torchdata)
+    for each in (distilgpt2, adafactor_with_its_own_schedule, accelerate, fabric)
 }
+for count, workers in [(0, 0), (2, 0), (4, 0), (4, 1)]:
+    SCRIPTS[f"torchdata-{count}-{workers}"] = partial(torchdata, count, workers)
