@@ -41,9 +41,9 @@ def compare(a: Contents, b: Contents, name: str | None) -> Comparison:
     left, right, whole = _aligned(a, b, name)
     result = Comparison(a.location, b.location, not whole and name is None)
     pairs = _pairs(left, right)
-    if a.location.endswith(".safetensors"):
+    if a.drops_ties:
         pairs += [(x, y) for y, x in _tied(right, [(y, x) for x, y in pairs])]
-    if b.location.endswith(".safetensors"):
+    if b.drops_ties:
         pairs += _tied(left, pairs)
     seen_left, seen_right = {x for x, _ in pairs}, {y for _, y in pairs}
     result.only_in_a = [label(path) for path in left if path not in seen_left]
@@ -121,7 +121,7 @@ def _pairs(left: Leaves, right: Leaves) -> list[tuple[Path, Path]]:
 
 
 def _tied(side: Leaves, pairs: list[tuple[Path, Path]]) -> list[tuple[Path, Path]]:
-    """More pairs, where the other side is safetensors, which names a tied tensor only once."""
+    """More pairs, for tensors that are tied to paired ones."""
     paired = dict(pairs)
     twins = {contents.identity(side[path]): other for path, other in pairs}
     rest = ((path, contents.identity(side[path])) for path in side if path not in paired)

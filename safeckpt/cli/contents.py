@@ -31,6 +31,8 @@ class Contents:
     #: A file's value, or a checkpoint's objects by name. Our tensors are still ``Unread``.
     tree: Any
     stored: Stored | None = None
+    #: Plain safetensors, which names a tied tensor only once.
+    drops_ties: bool = False
 
     @classmethod
     def of(cls, stored: Stored) -> "Contents":
@@ -92,13 +94,20 @@ def with_contents(place: Place, use: Callable[[Contents], T]) -> T:
 
 def to_compare(place: Place) -> Contents:
     """As ``with_contents`` gives them, but a local foreign file is mapped rather than copied."""
-    if isinstance(place.store, LocalStore) and place.is_foreign():
+    if not place.is_foreign():
+        return place.read(Contents.of)
+    store, path, _ = place
+    is_safetensors = store.size(path) > 8 and store.read(path, 8, 1) == b"{"
+    tree = None
+    if isinstance(store, LocalStore):
         with contextlib.suppress(Exception):  # the usual reader then says what is wrong with it
-            if place.store.read(place.path, 8, 1) == b"{":
-                return Contents(str(place), safetensors.torch.load_file(place.path))
-            value = torch.load(place.path, "cpu", weights_only=True, mmap=True)
-            return Contents(str(place), value)
-    return with_contents(place, lambda contents: contents)
+            if is_safetensors:
+                tree = safetensors.torch.load_file(path)
+            else:
+                tree = torch.load(path, "cpu", weights_only=True, mmap=True)
+    if tree is None:
+        tree = load_foreign(place, trusted=False)
+    return Contents(str(place), tree, drops_ties=is_safetensors)
 
 
 def load_foreign(place: Place, *, trusted: bool) -> Any:

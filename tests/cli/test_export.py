@@ -62,6 +62,8 @@ def test_a_tied_tensor_is_written_once_and_every_reader_copes(cli, tmp_path):
     assert cli("export", path, out).status == 0
     assert set(safetensors.torch.load_file(out)) == {"0.weight", "1.bias"}
     assert cli("diff", path, out).status == cli("diff", out, path).status == 0
+    torch.save(safetensors.torch.load_file(out), tmp_path / "headless.pt")
+    assert cli("diff", path, tmp_path / "headless.pt", "--json").json["only_in_a"] == ["1.weight"]
     fresh = tied()
     safetensors.torch.load_model(fresh, out)
     assert_same(fresh.state_dict(), model.state_dict())
