@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -90,6 +91,7 @@ def stepping(home, rounds):
 
 def on_rank(rank, home, options):
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "DTensor random operators")
     dist.init_process_group("gloo", (home / "store").as_uri(), rank=rank, world_size=RANKS)
     size, races = checkpoints(home, options.width, options.rounds)
     inside, added = stepping(home, options.rounds)

@@ -44,7 +44,7 @@ class Group:
         return self.agree(what, nothing, lambda _: work())
 
     def pulse(self, mine: Pulse) -> Pulse:
-        """Start to agree on a pulse, and return the one that the last call started on."""
+        """At a step: a pulse that the ranks agreed on meanwhile, if any. It does not wait."""
         return mine
 
     def pulse_now(self, mine: Pulse) -> Pulse:

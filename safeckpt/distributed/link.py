@@ -30,6 +30,10 @@ _GRACE = timedelta(seconds=2)
 _log = logging.getLogger("safeckpt")
 
 
+def within(store: Any, prefix: str) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+
 class Link:
     """Making one is collective. Each operation starts at once, and ``wait`` ends it."""
 
@@ -37,7 +41,7 @@ class Link:
         self._rank, self._size, self._timeout = rank, size, timeout
         self._under_way: Any = None
         with self._attending(what):
-            fresh = dist.PrefixStore(self._meet(what, store), store)
+            fresh = within(store, self._meet(what, store))
             self._held = [dist.ProcessGroupGloo(fresh, rank, size, timeout)]
         # Also at exit: a gloo thread that is still at work when the interpreter ends aborts it.
         self._finalizer = weakref.finalize(self, _hang_up, self._held, os.getpid())
@@ -105,10 +109,15 @@ class Link:
 
     def wait(self, what: str) -> None:
         work, patience = self._under_way, self._patience(what)
-        while not work.is_completed():
-            next(patience)
-            with contextlib.suppress(RuntimeError):
-                work.wait(_SLICE)
+        try:
+            while not work.is_completed():
+                next(patience)
+                with contextlib.suppress(RuntimeError):
+                    work.wait(_SLICE)
+        except BaseException:  # else a later call of another rank would pair up with this one
+            for gloo in self._held:
+                _sever(gloo)
+            raise
         with self._attending(what):
             work.wait()
 
@@ -149,9 +158,12 @@ def _hang_up(held: list[Any], owner: int) -> None:
     gloo = held.pop()
     if os.getpid() != owner:  # a forked loader worker would wait for threads that it does not have
         _inherited.append(gloo)
-        return
-    # gloo has no abort, and its destructor waits for what is under way. But a receive that times
-    # out fails everything on the connection, here and on the other ranks.
+    else:
+        _sever(gloo)  # or its destructor would wait for what is under way
+
+
+def _sever(gloo: Any) -> None:
+    """gloo has no abort. But a receive that times out fails everything, here and on the peers."""
     for peer in range(gloo.size()):
         if peer != gloo.rank():
             with contextlib.suppress(RuntimeError):

@@ -6,10 +6,12 @@ So ranks that are in different calls find that out, where they would otherwise w
 
 import contextlib
 import functools
+import math
 import pickle
 import threading
+import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from safeckpt.distributed.group import Group, Pulse, first
-from safeckpt.distributed.link import REMEDY, Link
+from safeckpt.distributed.link import REMEDY, Link, within
 from safeckpt.errors import CorruptCheckpointError, MismatchError
 
 T = TypeVar("T")
@@ -25,6 +27,9 @@ R = TypeVar("R")
 
 _STEP = "step()"
 _RANK_BITS = 24
+_QUIET = Pulse(0, 0, 0)
+# A pulse takes about a millisecond of processor time, so short steps do not each send one.
+_PULSE_MS, _MOST_STEPS = 500, 8
 
 
 def join(process_group: Any) -> Group:
@@ -49,15 +54,15 @@ class Ranks(Group):
     def __init__(self, group: Any) -> None:
         self.ranks = sorted(dist.get_process_group_ranks(group))
         self.rank, self.size = self.ranks.index(dist.get_rank()), len(self.ranks)
-        self._store = dist.PrefixStore(
-            f"safeckpt/{_code(str(self.ranks))}",
-            dist.distributed_c10d._get_process_group_store(group),
-        )
+        store = dist.distributed_c10d._get_process_group_store(group)
+        self._store = within(store, f"safeckpt/{_code(str(self.ranks))}")
         self._timeout = _timeout(group)
         # Two, since a background save talks while the training thread sends pulses.
         self._links: dict[str, Link] = {}
         self._thread = threading.local()
         self._pending: torch.Tensor | None = None
+        #: The steps from one pulse to the next, those since the last one, and its time.
+        self._stride, self._steps, self._sent = 1, 0, time.monotonic()
 
     def _link(self, what: str, role: str = "foreground") -> Link:
         if role not in self._links:
@@ -74,7 +79,7 @@ class Ranks(Group):
         return run
 
     def close(self) -> None:
-        self._pending = None
+        self._pending, self._steps, self._stride = None, 0, 1
         while self._links:
             self._links.popitem()[1].close()
 
@@ -85,7 +90,7 @@ class Ranks(Group):
             report = b"" if result is None else pickle.dumps(result)
         except Exception as error:
             own, report = error, pickle.dumps(_Failure(self.rank, _portable(error)))
-        link, (longest, _, _) = self._open(what, (len(report), 0, 0))
+        link, (longest, *_) = self._open(what, [len(report)])
         if not longest and decide is first:  # all is well, and nobody has anything to say
             return None  # type: ignore[return-value]
         reports = link.gather(what, report, longest) if longest else [b"\0"] * self.size
@@ -112,29 +117,37 @@ class Ranks(Group):
 
     def pulse(self, mine: Pulse) -> Pulse:
         last = self._settle()  # sent a whole step ago
-        self._pending = self._start(self._link(_STEP), _STEP, mine)
+        self._steps += 1
+        if self._steps >= self._stride:
+            now = time.monotonic()
+            pace = math.ceil(1000 * (now - self._sent) / self._steps)
+            self._steps, self._sent = 0, now
+            self._pending = self._start(self._link(_STEP), _STEP, (*mine, pace))
         return last
 
     def pulse_now(self, mine: Pulse) -> Pulse:
-        return Pulse(*self._open("a save or the end of the with block", mine)[1])
+        return Pulse(*self._open("a save or the end of the with block", mine)[1][:3])
 
     def _settle(self) -> Pulse:
-        pending, self._pending = self._pending, None
-        if pending is None:
-            return Pulse(0, 0, 0)
-        return Pulse(*self._finish(self._link(_STEP), _STEP, pending))
+        if self._pending is None:
+            return _QUIET
+        pending, stride, self._pending, self._stride = self._pending, self._stride, None, 1
+        *values, pace = self._finish(self._link(_STEP), _STEP, pending)
+        # From the slowest rank's milliseconds a step, so that all send at the same steps.
+        self._stride = max(1, min(2 * stride, _MOST_STEPS, _PULSE_MS // max(pace, 1)))
+        return Pulse(*values)
 
-    def _open(self, what: str, values: tuple[int, int, int]) -> tuple[Link, list[int]]:
+    def _open(self, what: str, values: Sequence[int]) -> tuple[Link, list[int]]:
         """Wait until every rank is in this call. Gives the largest of each value."""
         link: Link | None = getattr(self._thread, "link", None)
         if link is None:
             self._settle()
-            link = self._link(what)
+            self._steps, self._stride, link = 0, 1, self._link(what)
         return link, self._finish(link, what, self._start(link, what, values))
 
-    def _start(self, link: Link, what: str, values: tuple[int, int, int]) -> torch.Tensor:
+    def _start(self, link: Link, what: str, values: Sequence[int]) -> torch.Tensor:
         call = _code(what) << _RANK_BITS | self.rank
-        opening = torch.tensor([call, -call, *values], device="cpu")
+        opening = torch.tensor([call, -call, *values, 0, 0, 0][:6], device="cpu")
         link.start_maximum(opening)
         return opening
 

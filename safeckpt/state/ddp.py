@@ -140,12 +140,14 @@ def _dictate(ddp: Any, buckets: Buckets) -> None:
     indices = [index for bucket in buckets for index in bucket]
     messages = [[*indices, len(buckets)], list(map(len, buckets))]
 
-    class Playback(dist.ProcessGroup):
-        def broadcast(self, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
+    c10d: Any = torch._C._distributed_c10d
+
+    class Playback(c10d.ProcessGroup):  # type: ignore[misc]
+        def broadcast(self, tensors: Any, options: Any = None) -> Any:
             tensors[0].copy_(torch.tensor(messages.pop(0), device="cpu"))
             done: torch.futures.Future[Any] = torch.futures.Future()
-            done.set_result(tensors)
-            return torch._C._distributed_c10d._create_work_from_future(done)
+            done.set_result([])
+            return c10d._create_work_from_future(done)
 
     playback = Playback(ddp.process_group.rank(), ddp.process_group.size())
     ddp.reducer._update_process_group(playback)

@@ -45,7 +45,7 @@ VIEWS = {"gradient_as_bucket_view": True}
 CASES = {
     "after the first step": {"stop": 1},
     "after the second step": {"stop": 2},
-    "in the second epoch": {"stop": 6},
+    "in the second epoch, with workers": {"stop": 6, "workers": 1},
     "many buckets": {"stop": 5, "bucket_cap_mb": 0.0002},
     "many buckets, first step": {"stop": 1, "bucket_cap_mb": 0.0002},
     "static graph": {"stop": 5, "static_graph": True},

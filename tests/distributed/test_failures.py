@@ -139,7 +139,7 @@ def disagree(root):
         return CheckpointManager(root / name, model=linear(), **options)
 
     def go_on(ckpt):
-        for _ in range(5):
+        for _ in range(9):
             ckpt.step()
 
     first = rank() == 0
@@ -184,10 +184,11 @@ def wait_in_vain(root):
         with pytest.raises(MismatchError, match=r'(?s)came to save\(\).*process_group="local"'):
             ckpt.save(2)
         assert "for the other ranks in save()" in heard[-1]
-        ckpt.close()
         with pytest.raises(MismatchError, match="came to construction"):
             CheckpointManager(root, model=linear(), process_group=group)
     dist.barrier()
+    with pytest.raises(MismatchError, match="timed out"):  # not paired with the call given up on
+        ckpt.save(2)
     # The store now holds an offer that nobody took up, as after a crash.
     group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=100))
     time.sleep(0.2 * (rank() == 0))

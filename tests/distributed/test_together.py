@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import safeckpt
 from safeckpt import CheckpointManager
+from safeckpt.distributed import ranks
 from tests import servers
 from tests.distributed.launcher import until
 from tests.distributed.training import DDP, Net, Run, bits, rank, same, whole
@@ -27,29 +28,31 @@ def signal_one_rank(root):
             pytest.raises(safeckpt.Preempted) as stopped,
             CheckpointManager(root / name, objects={"t": torch.ones(2)}, **options) as ckpt,
         ):
-            for step in range(9):
+            for step in range(1, 41):
                 if rank() == 2 and step == at:
                     signal.raise_signal(signal.SIGTERM)
                 ckpt.step()
-        return ckpt.global_step, stopped.value.code, steps(root / name)
+        assert stopped.value.code == 143
+        assert steps(root / name)[-1] == ckpt.global_step
+        return ckpt.global_step - at
 
-    return [
-        train("plain", 3),
-        train("background", 3, background=True, save_every=2),
-        train("last", 8),
-    ]
+    delays = [train("plain", 20), train("due", 4, background=True, save_every=2), train("last", 40)]
+    ranks._PULSE_MS = 0  # as if the steps were long
+    return [*delays, train("slow", 20)]
 
 
 def test_a_signal_on_one_rank_makes_all_save_and_stop_at_the_same_step(run, tmp_path):
-    expected = [(5, 143, [5]), (4, 143, [2, 4]), (9, 143, [9])]
+    delays, *others = run(3, signal_one_rank, tmp_path)
 
-    assert run(3, signal_one_rank, tmp_path) == [expected] * 3
+    assert others == [delays] * 2
+    assert 1 <= delays[0] <= 8
+    assert delays[1:] == [0, 0, 1]
 
 
 def run_out_of_time_on_one_rank(root):
     ckpt = CheckpointManager(root, objects={"t": torch.ones(2)}, save_every="1h")
-    for step in range(8):
-        if rank() == 1 and step == 2:
+    for step in range(1, 41):
+        if rank() == 1 and step == 10:
             ckpt._schedule.deadline = time.monotonic()
         ckpt.step()
     ckpt.close()
@@ -58,7 +61,8 @@ def run_out_of_time_on_one_rank(root):
 def test_a_timer_on_one_rank_makes_all_save_once(run, tmp_path):
     run(2, run_out_of_time_on_one_rank, tmp_path)
 
-    assert steps(tmp_path) == [4]
+    (step,) = steps(tmp_path)
+    assert 11 <= step <= 18
 
 
 def lag(root):
@@ -178,3 +182,17 @@ def test_ranks_save_to_an_object_store_and_reshard_from_it(run):
         same(restored, saved)
         assert checkpoint.step == 4
         assert len(server.filesystem().ls(url)) == 1
+
+
+def configure(root):
+    def manager(lr):
+        return CheckpointManager(root, config={"local_rank": rank(), "lr": lr})
+
+    manager(0.1).save()
+    assert manager(0.1).restore().config == {"local_rank": 0, "lr": 0.1}
+    with pytest.raises(safeckpt.MismatchError, match=r"lr: 0\.1 in the checkpoint"):
+        manager(0.2).restore()
+
+
+def test_a_config_that_holds_the_rank_resumes_and_another_is_refused_on_all(run, tmp_path):
+    run(2, configure, tmp_path)

@@ -63,8 +63,10 @@ def test_runs_resume_exactly_and_reshard_after_a_kill_and_after_a_sigterm(tmp_pa
         until(lambda: agent.poll() or len(list(tmp_path.glob("waiting-*"))) == 2, "both ranks")
         agent.send_signal(signal.SIGTERM)
     assert noted(tmp_path, "status", 2) == [143, 143]
+    (last,) = safeckpt.checkpoints(tmp_path / "preempted")
+    assert last.step in (4, 5)
     finish(job(tmp_path, 2, "two_again"))
-    assert_exact(tmp_path, "continued", "fsdp", 2, start=4)
+    assert_exact(tmp_path, "continued", "fsdp", 2, start=last.step)
 
     for ranks in (2, 4):
         for kind in ("ddp", "gan", "fsdp"):

@@ -188,11 +188,23 @@ class Run:
         return {"model": weights, "moments": moments, "average": copy.copy(self.average)}
 
 
-def train(root, layout, *, seed=0, stop=None, steps=9, every=1, keep_grads=False, validate=False,
-          manager=None, **options):  # fmt: skip
+def train(
+    root,
+    layout,
+    *,
+    seed=0,
+    stop=None,
+    steps=9,
+    every=1,
+    keep_grads=False,
+    validate=False,
+    workers=0,
+    manager=None,
+    **options,
+):
     """Go on to ``steps`` batches, or stop at ``stop``. Gives the first step and the final bits."""
     job = Run(layout, seed, **options)
-    loader = None if "tp" in layout else make_loader(SAMPLES // 4 // size())
+    loader = None if "tp" in layout else make_loader(SAMPLES // 4 // size(), num_workers=workers)
     with job.manager(root, loader=loader, **(manager or {})) as ckpt:
         ckpt.restore()
         start = ckpt.global_step
