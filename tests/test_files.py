@@ -153,3 +153,12 @@ def test_pickled_objects_load_only_when_asked_for(tmp_path):
         safeckpt.load(tmp_path / "f")
     with pytest.warns(safeckpt.CheckpointWarning):
         assert safeckpt.load(tmp_path / "f", weights_only=False) == Namespace(a=1)
+
+
+def test_weights_that_were_once_assigned_are_still_copied_in_place(tmp_path):
+    model, state = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).state_dict()
+    torch.nn.Linear(2, 2).load_state_dict(state, assign=True)
+    safeckpt.save(state, tmp_path / "f")
+    weight = model.weight
+    safeckpt.load_weights(model, tmp_path / "f")
+    assert model.weight is weight and torch.equal(weight, state["weight"])

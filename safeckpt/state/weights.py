@@ -98,6 +98,18 @@ def _renamed(saved: Mapping[str, Any], live: Mapping[str, Any]) -> "OrderedDict[
     return state
 
 
+def _clean_metadata(saved: Mapping[str, Any], where: str) -> None:
+    metadata = getattr(saved, "_metadata", None) or {}
+    if not isinstance(metadata, dict) or not all(
+        type(key) is str and isinstance(entry, dict) and type(entry.get("version", 1)) is int
+        for key, entry in metadata.items()
+    ):
+        raise MismatchError(f"{where} holds a state dict with malformed module versions.")
+    for entry in metadata.values():
+        # Left by load_state_dict(assign=True). It would swap the optimizer's parameters for others.
+        entry.pop("assign_to_params_buffers", None)
+
+
 def _fill_ties(state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None:
     """Safetensors files hold a tied parameter under one of its names only."""
     values = {id(parameter): state[key] for key, parameter in named.items() if key in state}
@@ -109,6 +121,7 @@ def apply_weights(
 ) -> _IncompatibleKeys:
     if not isinstance(saved, Mapping) or not all(isinstance(key, str) for key in saved):
         raise MismatchError(f"{where} holds a {type(saved).__name__}, not a state dict.")
+    _clean_metadata(saved, where)
     survey = Survey(model, name)
     with survey.unwrapped() as module:
         live = module.state_dict()
