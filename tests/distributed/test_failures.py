@@ -16,6 +16,7 @@ import torch.distributed as dist
 import safeckpt
 from safeckpt import CheckpointManager, MismatchError
 from safeckpt.distributed import link
+from safeckpt.state.restore import Restore
 from safeckpt.storage.local import LocalStore
 from safeckpt.storage.root import Root
 from tests.distributed.launcher import until
@@ -191,8 +192,9 @@ def wait_in_vain(root):
         ckpt.save(2)
     # The store now holds an offer that nobody took up, as after a crash.
     group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=100))
-    time.sleep(0.2 * (rank() == 0))
-    assert CheckpointManager(root, model=linear(), process_group=group).restore().step == 1
+    for _ in range(2):  # and then one that all did, as after a restart
+        time.sleep(0.3 * (rank() == 0))
+        assert CheckpointManager(root, model=linear(), process_group=group).restore().step == 1
 
 
 def test_a_call_that_only_rank_0_makes_is_explained_within_the_timeout(run, tmp_path):
@@ -288,7 +290,16 @@ def race_another_writer(root):
     ckpt = CheckpointManager(root / "deleted", model=linear())
     ckpt.save(1)
     latest = ckpt.save(2)
-    once_before("is_committed", lambda: shutil.rmtree(latest.path))
+    read = Restore.__init__
+
+    def read_then_meet(*args, **options):  # so that rank 0 finds nothing wrong itself
+        Restore.__init__ = read
+        read(*args, **options)
+        dist.barrier()
+
+    if rank() == 0:
+        Restore.__init__ = read_then_meet
+    once_before("is_committed", lambda: dist.barrier() or shutil.rmtree(latest.path))
     assert ckpt.restore().step == 1
 
     late = CheckpointManager(root / "late", model=linear(), process_group="local")
