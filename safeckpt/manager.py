@@ -151,7 +151,8 @@ class CheckpointManager:
                 stored,
                 self._config,
                 rank=group.rank,
-                skip=skipped,
+                # Rank 0's config is the one stored. Another's may hold its own `local_rank`.
+                skip=[*skipped, "config"] if group.rank else skipped,
                 new_hyperparameters=new_hyperparameters,
                 progress=self._progress if group.rank == 0 else False,
             )
