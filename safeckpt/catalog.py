@@ -29,8 +29,10 @@ class Catalog:
 
     def __init__(self, root: Root) -> None:
         self.root = root
-        #: Those found corrupt so far, and why.
+        #: Those found corrupt since the last search began, and why.
         self.corrupt: dict[Name, str] = {}
+        #: Those ever found corrupt, and not restored since. They count for no retention rule.
+        self.distrusted: set[Name] = set()
         self._committed: set[Name] = set()
         self._unfinished: set[Name] = set()  # they have a manifest, torn by a crash
         self._metrics: dict[Name, Mapping[str, Any]] = {}
@@ -92,6 +94,7 @@ class Catalog:
             self._unfinished.add(name)
         else:
             self.corrupt[name] = str(error)
+            self.distrusted.add(name)
 
     def candidates(self, names: list[Name], with_metrics: bool) -> list[Candidate]:
         """Committed checkpoints as the retention rules see them."""
@@ -99,7 +102,7 @@ class Catalog:
             known = self._metrics.keys() | self.corrupt.keys()
             self._open_all([name for name in names if name not in known])
         return [
-            Candidate(str(name), name.step, self._metrics.get(name, {}), name in self.corrupt)
+            Candidate(str(name), name.step, self._metrics.get(name, {}), name in self.distrusted)
             for name in names
             if name in self._committed
         ]

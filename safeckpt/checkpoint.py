@@ -63,6 +63,8 @@ class Checkpoint:
         with self._opened() as stored:
             if isinstance(stored, StoredFile):
                 value = read_objects(View(stored), VALUE)
+                if name is not None and not (isinstance(value, dict) and name in value):
+                    raise CheckpointNotFoundError(f"{self.path} has no key {name!r}.")
                 return value if name is None else value[name]
             return read_objects(View(stored), name)
 

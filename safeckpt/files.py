@@ -20,11 +20,14 @@ from safeckpt.state.weights import apply_weights, find_weights, mappings, read_w
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Source, Store, split
 from safeckpt.storage.local import LocalStore
+from safeckpt.storage.root import MANIFEST
 from safeckpt.storage.stream import StreamSource, write_stream
 
 
 def save(obj: Any, f: "Location | IO[bytes]", *, storage_options: Options = None) -> None:
     """Write a tree of tensors and plain values to one file: atomic, durable and checksummed."""
+    if isinstance(f, str) and f.endswith(("/", os.sep)):
+        raise IsADirectoryError("The path ends with a slash, so it is a directory. Name a file.")
     target = f if _is_stream(f, "write") else resolve(f, storage_options)  # type: ignore[arg-type]
     encoder = StateEncoder(Unsharder(None))
     tree = encoder.encode(obj, "obj")
@@ -53,7 +56,7 @@ def load(
     """Read and verify a file of ``save``. Also reads safetensors and ``torch.save`` files."""
     source, path = _open(f, storage_options)
     place = mapped(map_location, source.describe(path))
-    if isinstance(source, Store) and not source.is_file(path):
+    if isinstance(source, Store) and _is_directory(source, path):
         return read_from(source, path, "latest", lambda s: read_objects(View(s), None, place))
     if single.is_ours(source, path):
         return read_objects(View(single.StoredFile(source, path)), single.VALUE, place)
@@ -75,13 +78,18 @@ def load_weights(
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_weights takes a module first, not a {type(model).__name__}.")
     store, path = _open(source, storage_options)
-    if isinstance(store, Store) and not store.is_file(path):
+    if isinstance(store, Store) and _is_directory(store, path):
         state, named = read_from(store, path, "latest", lambda s: read_weights(s, name, model))
     elif single.is_ours(store, path):
         state, named = read_weights(single.StoredFile(store, path), name, model)
     else:
         state, named = find_weights(read_foreign(store, path, "cpu", True), name, mappings)
     return apply_weights(model, state, store.describe(path), name, named=named, strict=strict)
+
+
+def _is_directory(store: Store, path: str) -> bool:
+    """A manifest stands for its checkpoint."""
+    return split(path)[1] == MANIFEST or not store.is_file(path)
 
 
 def _is_stream(f: object, method: str) -> bool:

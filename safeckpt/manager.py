@@ -84,6 +84,9 @@ class CheckpointManager:
             monitor=monitor,
             mode=mode,
         )
+        arguments.check_flags(
+            background=background, incremental=incremental, allow_nonfinite=allow_nonfinite
+        )
         self._ranking = (monitor, mode) if monitor and mode else None
         self._config = Config(config, config_ignore)
         self._facts = {
@@ -112,6 +115,9 @@ class CheckpointManager:
         self._is_writing = False  # the root is claimed
         self._is_routine = False  # and no other rank needs to hear of a step
         self._has_stepped = False  # since the last save() or restore()
+        self._had_stepped = False  # before the save in flight
+        self._restored_at: int | None = None  # the optimizer steps then, if nothing was saved since
+        self._was_preempted = False
 
     @property
     def extra(self) -> dict[Any, Any]:
@@ -128,7 +134,7 @@ class CheckpointManager:
     @property
     def preempted(self) -> bool:
         """True once a signal has come, so that a long validation can stop early."""
-        return bool(self._signals.received)
+        return self._was_preempted or bool(self._signals.received)
 
     def restore(
         self,
@@ -142,6 +148,7 @@ class CheckpointManager:
         ``which`` is ``"latest"``, ``"best"``, a step, a ``Checkpoint``, or the path of a checkpoint
         or of another root. ``skip`` names what stays as it is now.
         """
+        arguments.check_flags(new_hyperparameters=new_hyperparameters)
         self.wait()
         group, root, skipped = self._group, self._root, arguments.skipped_names(skip)
 
@@ -177,8 +184,9 @@ class CheckpointManager:
         checkpoint = Checkpoint(source.store, stored)
         if "global_step" not in skipped:
             self.global_step = checkpoint.step
-        self._has_stepped = False
+        self._has_stepped, self._restored_at = False, self._registry.gradients.steps
         self._history.forget()
+        self._saver.trusted.clear()
         self._schedule.restart()
         _log.info("Restored %s", checkpoint.path)
         return checkpoint
@@ -241,6 +249,7 @@ class CheckpointManager:
     ) -> "Future[Checkpoint]":
         started = time.perf_counter()
         snapshot, step, facts = self._capture(step, metrics)
+        self._had_stepped, self._restored_at = self._has_stepped, None
         if in_background and not self._signal():
             payloads = list(snapshot.payloads.values())
             self._group.everywhere("async_save()", lambda: self._buffers.copy(payloads))
@@ -270,6 +279,9 @@ class CheckpointManager:
 
         def capture() -> tuple[Snapshot, dict[str, Any]]:
             tree = TreeEncoder().encode(arguments.plain_metrics(metrics), "metrics")
+            if metrics and self._ranking and self._ranking[0] not in metrics:
+                text = "The metrics %s lack the monitor %r, so this checkpoint cannot be the best."
+                _log.warning(text, list(metrics), self._ranking[0])
             self.global_step = arguments.step_number(self.global_step if step is None else step)
             with collector_paused():
                 snapshot = take_snapshot(self._registry, stopping=stopping)
@@ -306,7 +318,11 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure if it had one."""
-        self._background.wait()
+        try:
+            self._background.wait()
+        except Exception:
+            self._has_stepped |= self._had_stepped  # those steps are not saved after all
+            raise
 
     def close(self) -> None:
         """Wait for the save in flight, then free the lock and the buffers."""
@@ -324,6 +340,7 @@ class CheckpointManager:
 
     def __enter__(self) -> "CheckpointManager":
         self._signals.install()
+        self._was_preempted = False
         return self
 
     def __exit__(
@@ -332,32 +349,36 @@ class CheckpointManager:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        signal = 0
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._signals.uninstall)
-            if isinstance(error, KeyboardInterrupt) and self._background.failure is None:
-                self._background.abandon()  # the user will not wait
-                self._release()
-                return
-            stack.callback(self.close)
-            if error is not None:  # the state may be in the middle of a step
-                return
-            signal = self._finish()
-        if signal := signal or self._signals.received:
-            self._signals.stop(signal)
+        signals = self._signals
+        try:
+            try:
+                signal = self._leave(error)
+            finally:
+                signals.uninstall()
+            if error is None and (signal := signal or signals.received):
+                signals.stop(signal)
+        finally:  # outside the block a signal stops nothing
+            self._was_preempted, signals.received = bool(signals.received), 0
 
-    def _finish(self) -> int:
-        """Make the last save, if one is needed, and return any signal that is still pending."""
-        self.wait()
-        if not self._is_writing:
+    def _leave(self, error: BaseException | None) -> int:
+        """Close, after the last save if one is needed. Returns any signal that is still pending."""
+        if isinstance(error, KeyboardInterrupt) and self._background.failure is None:
+            self._background.abandon()  # the user will not wait
+            self._release()
             return 0
-        if self._signal() or self._has_stepped:
-            started = time.perf_counter()
-            snapshot, step, facts = self._capture(None, None, stopping=True)
-            if not self._history.is_saved(snapshot, step):
-                self._write(snapshot, step, facts, started)
-            self._has_stepped = False
-        return self._signal()
+        with contextlib.closing(self):
+            if error is not None:  # the state may be in the middle of a step
+                return 0
+            self.wait()
+            # Saving a state that was only restored, such as the best, would roll the run back.
+            is_restored = self._restored_at == self._registry.gradients.steps
+            if (self._signal() and not is_restored) or self._has_stepped:
+                started = time.perf_counter()
+                snapshot, step, facts = self._capture(None, None, stopping=True)
+                if not self._history.is_saved(snapshot, step):
+                    self._write(snapshot, step, facts, started)
+                self._has_stepped = False
+            return self._signal()
 
 
 def _one_step(steps: list[int]) -> int:

@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import threading
+import warnings
 from argparse import Namespace
 
 import pytest
@@ -93,6 +94,8 @@ def test_mistakes_are_named(tmp_path):
         safeckpt.save(1, io.StringIO())
     with pytest.raises(TypeError, match="path or a URL"):
         safeckpt.save("path.pt", STATE)
+    with pytest.raises(IsADirectoryError, match="slash"):
+        safeckpt.save(1, f"{tmp_path}/new/")
     with pytest.raises(safeckpt.CheckpointNotFoundError, match="absent"):
         safeckpt.load(tmp_path / "absent")
     with pytest.raises(safeckpt.UnsupportedTypeError, match=r"state_dict\(\)"):
@@ -162,3 +165,30 @@ def test_weights_that_were_once_assigned_are_still_copied_in_place(tmp_path):
     weight = model.weight
     safeckpt.load_weights(model, tmp_path / "f")
     assert model.weight is weight and torch.equal(weight, state["weight"])
+
+
+def test_a_name_that_only_starts_a_key_loads_no_other_model(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    safeckpt.save({"model": model.state_dict()}, tmp_path / "f")
+    with pytest.raises(safeckpt.MismatchError, match="No key"):
+        safeckpt.load_weights(model, tmp_path / "f", name="mod")
+
+
+def test_a_manifests_path_stands_for_its_checkpoint(tmp_path):
+    path = safeckpt.CheckpointManager(tmp_path, objects={"log": [1]}).save().path
+    assert safeckpt.load(f"{path}/manifest.json")["log"] == [1]
+
+
+def test_torchscript_is_named_and_not_called_damaged(tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(tmp_path / "f")
+        with pytest.raises(safeckpt.UnsupportedTypeError, match=r"torch\.jit\.load"):
+            safeckpt.load(tmp_path / "f")
+
+
+def test_urls_of_other_file_systems_are_literal_and_never_directories(tmp_path):
+    safeckpt.save(1, url := f"dir://r[1]/f::memory://{tmp_path}")
+    assert safeckpt.load(url) == 1
+    with pytest.raises(IsADirectoryError):
+        safeckpt.save(1, f"memory://{tmp_path}/r[1]")

@@ -49,4 +49,12 @@ def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def skipped_names(skip: str | Iterable[str] | None) -> list[str]:
+    if skip is not None and not isinstance(skip, Iterable):
+        raise TypeError(f'skip is {skip!r}. Pass names, such as ["optimizer", "rng"].')
     return [skip] if isinstance(skip, str) else list(skip or ())
+
+
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if isinstance(value, str):  # "false" is true
+            raise TypeError(f"{name} is the string {value!r}. Pass True or False.")

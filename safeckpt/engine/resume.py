@@ -69,6 +69,7 @@ def restore_from_root(
             group.from_first("restore()", functools.partial(catalog.reject, name, error))
             continue
         _apply(group, restore, passed)
+        catalog.distrusted.discard(name)
         return stored
 
 

@@ -9,6 +9,9 @@ from safeckpt.format.stored import Stored
 from safeckpt.format.writer import TensorFile, hash_all
 from safeckpt.storage.root import Name, Root
 
+#: The origins and names of the files that this process has written or read back.
+Trusted = set[tuple[str, str]]
+
 
 class _Copy(NamedTuple):
     file: DataFile
@@ -19,8 +22,8 @@ class _Copy(NamedTuple):
 class Donors:
     """Earlier checkpoints' files. Only checksums decide, so a change by any route is saved."""
 
-    def __init__(self, root: Root, earlier: list[Name], rank: int) -> None:
-        self._root = root
+    def __init__(self, root: Root, earlier: list[Name], rank: int, trusted: Trusted) -> None:
+        self._root, self._trusted = root, trusted
         found = [_copies(root, name, rank) for name in earlier]
         # The checkpoint just before is the fallback. It must share no bytes with this one.
         self._last = found[0] if found else None
@@ -43,13 +46,15 @@ class Donors:
         return None
 
     def _is_sound(self, copy: _Copy) -> bool:
-        """A link shares any damage, so a local file is read back. A download would cost more."""
+        """A copy shares any damage, so it is read back: each time, or once if that is a download."""
+        key = copy.origin, copy.file.record.name
         try:
             check_files([copy.file])
-            if self._root.is_local:
+            if self._root.is_local or key not in self._trusted:
                 read_all(copy.reads, int)
         except CorruptCheckpointError:
             return False
+        self._trusted.add(key)
         return True
 
 

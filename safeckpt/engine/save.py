@@ -1,13 +1,13 @@
 """One save, from a snapshot to the commit. Every rank runs it; rank 0 also decides and commits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from safeckpt.distributed.divide import Share, divide
 from safeckpt.distributed.group import Group
 from safeckpt.engine.layout import FROZEN, lay_out
-from safeckpt.engine.reuse import Donors
+from safeckpt.engine.reuse import Donors, Trusted
 from safeckpt.engine.writer import Attempt, Writer
 from safeckpt.errors import MismatchError
 from safeckpt.format.manifest import (
@@ -52,6 +52,7 @@ class Saver:
     incremental: bool
     allow_nonfinite: bool
     progress: bool | None
+    trusted: Trusted = field(default_factory=set)
 
     def save(self, snapshot: Snapshot, step: int, facts: dict[str, Any]) -> Stored:
         """Returns once the checkpoint is durable. ``facts`` are fields of its summary."""
@@ -91,7 +92,7 @@ class Saver:
         files = sorted(common + own, key=lambda file: -file.data_size)
         size = sum(file.data_size for file in files)
         reusing = any(FROZEN in file.name for file in files)
-        donors = Donors(root, attempt.earlier, rank) if reusing else None
+        donors = Donors(root, attempt.earlier, rank, self.trusted) if reusing else None
 
         def write(file: TensorFile, advance: Callable[[int], object]) -> File:
             header, path = file.header(), join(directory, file.name)
@@ -100,9 +101,10 @@ class Saver:
                 record.origin = donors.reuse(file, record, path)
             if record.origin:
                 advance(file.data_size)
-            else:
-                total = len(header) + file.data_size
-                store.write(path, total, lambda: file.content(header, advance))
+                return record
+            store.write(path, len(header) + file.data_size, lambda: file.content(header, advance))
+            if FROZEN in file.name:
+                self.trusted.add((str(attempt.name), file.name))
             return record
 
         try:

@@ -7,7 +7,7 @@ import contextlib
 from typing import NamedTuple
 
 from safeckpt.catalog import Catalog, is_checkpoint
-from safeckpt.errors import ConflictError, warn
+from safeckpt.errors import ConflictError, FormatVersionError, warn
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Retention
 from safeckpt.storage.base import split
@@ -83,7 +83,7 @@ class Writer:
         self._saves += 1
         name = Name(*self._identity, self._saves, step)
         self.root.begin(name)
-        sound = [each for each in committed if each not in self.catalog.corrupt]
+        sound = [each for each in committed if each not in self.catalog.distrusted]
         return Attempt(name, sound[: -_DONORS - 2 : -1])
 
     def _survey(self) -> tuple[list[Name], list[Name]]:
@@ -107,7 +107,7 @@ class Writer:
         except ConflictError:  # its sweep may have taken files from under this save
             self.root.abandon(name)
             raise
-        except OSError as error:
+        except (OSError, FormatVersionError) as error:
             warn(f"{stored.location} is saved, but old checkpoints could not be cleared: {error}")
 
     def _tidy(self, latest: Name, committed: list[Name], others: list[Name]) -> None:

@@ -32,6 +32,8 @@ class TensorPayload(Payload):
         code = memory.DTYPE_CODES.get(tensor.dtype)
         if code is None:  # safetensors lacks the dtype: each element becomes a row of bytes
             code, shape = "U8", (*shape, tensor.element_size())
+            if shape[-1] == 1 and not tensor.is_floating_point():  # torch cannot copy uint4
+                tensor = tensor.view(torch.uint8)
             if placement:
                 placement = placement._replace(shape=(*placement.shape, shape[-1]))
         super().__init__(name, code, shape)

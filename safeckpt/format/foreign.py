@@ -68,13 +68,17 @@ def _read_pickle(
                 raise CorruptCheckpointError(f"{where} is damaged: {error}") from error
             raise UnsupportedTypeError(
                 f"{where} is damaged, or holds objects that only pickle can build, which runs "
-                "code. If you trust the file, pass weights_only=False to safeckpt.load."
+                "code. If you trust the file, pass weights_only=False to safeckpt.load, or convert "
+                "it with `safeckpt import --trust-pickle`."
             ) from error
         except (RuntimeError, EOFError, LookupError, ValueError, OSError, struct.error) as error:
             if "map_location" in str(error) or isinstance(error, torch.OutOfMemoryError):
                 raise
             if isinstance(error, OSError) and error.errno != errno.EINVAL:  # a seek before 0
                 raise
+            if "TorchScript" in str(error):
+                message = f"{where} is a TorchScript archive, which is code. Use torch.jit.load."
+                raise UnsupportedTypeError(message) from error
             raise CorruptCheckpointError(f"{where} is damaged: {error}") from error
 
 

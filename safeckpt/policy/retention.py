@@ -23,12 +23,16 @@ class Rule(Protocol):
 
 @dataclass(frozen=True)
 class KeepLast:
-    """The last ``count`` distinct steps, up to that of the latest checkpoint."""
+    """The ``count`` distinct steps that were saved last, up to that of the latest checkpoint."""
 
     count: int
 
     def protected(self, sound: Sequence[Candidate]) -> Iterable[Candidate]:
-        return [one for one in _one_per_step(sound) if one.step <= sound[-1].step][-self.count :]
+        latest: dict[int, Candidate] = {}
+        for one in reversed(sound):
+            if one.step <= sound[-1].step:
+                latest.setdefault(one.step, one)
+        return list(latest.values())[: self.count]
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,8 @@ class KeepEvery:
     steps: int
 
     def protected(self, sound: Sequence[Candidate]) -> Iterable[Candidate]:
-        return {one.step // self.steps: one for one in reversed(_one_per_step(sound))}.values()
+        latest = {one.step: one for one in sound}
+        return {step // self.steps: latest[step] for step in sorted(latest, reverse=True)}.values()
 
 
 @dataclass(frozen=True)
@@ -105,12 +110,6 @@ def ranked(candidates: Iterable[Candidate], monitor: str, mode: str) -> list[Can
             scored.append((value, one))
     scored.sort(key=lambda pair: pair[0], reverse=mode == "max")  # stable in both directions
     return [one for _, one in scored]
-
-
-def _one_per_step(sound: Sequence[Candidate]) -> list[Candidate]:
-    """The latest checkpoint of each step, lowest step first."""
-    latest = {one.step: one for one in sound}
-    return [latest[step] for step in sorted(latest)]
 
 
 def _positive(name: str, value: object, unit: str) -> int:

@@ -53,7 +53,7 @@ class ContainerAdapter(Adapter[Any]):
 
     def _find_views(self, state: Any) -> list[torch.Tensor]:
         """The tensors whose memory is a registered object's, as those of a ``state_dict()``."""
-        tensors = [tensor for tensor in _tensors(state, set()) if self._keeps(tensor)]
+        tensors = [tensor for tensor in _tensors(state) if self._keeps(tensor)]
         taken = set(map(_storage, self.shared.tensors())) - {0} if tensors else ()
         return [tensor for tensor in tensors if _storage(tensor) in taken]
 
@@ -157,13 +157,15 @@ class ExtraAdapter(ContainerAdapter):
         return tensor.is_leaf and tensor.requires_grad
 
 
-def _tensors(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
-    seen.add(id(value))
-    for _, item in elements(value):
-        if isinstance(item, dict | list | tuple) and id(item) not in seen:
-            yield from _tensors(item, seen)
-        elif isinstance(item, torch.Tensor):
-            yield item
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    waiting, seen = [value], {id(value)}
+    while waiting:
+        for _, item in elements(waiting.pop()):
+            if isinstance(item, dict | list | tuple) and id(item) not in seen:
+                seen.add(id(item))
+                waiting.append(item)
+            elif isinstance(item, torch.Tensor):
+                yield item
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -35,7 +35,7 @@ def find_weights(tree: T, name: str, inside: Callable[[T], Mapping[str, T]]) -> 
         key = next((key for key in (name, f"{name}_state_dict", *_NESTINGS) if key in nested), None)
         if key is None:
             return tree, named
-        tree, named = nested[key], named or key.startswith(name)
+        tree, named = nested[key], named or key in (name, f"{name}_state_dict")
 
 
 def mappings(value: Any) -> Mapping[str, Any]:

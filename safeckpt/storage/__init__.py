@@ -12,6 +12,7 @@ Location: TypeAlias = "str | os.PathLike[str]"
 Options: TypeAlias = "Mapping[str, Any] | None"
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
+_MANGLED_URL = re.compile(r"\s*([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+:[/\\]")
 _LOCAL_URL = re.compile(r"(file|local)://(localhost(?=/))?")
 
 
@@ -26,6 +27,12 @@ def resolve(location: Location, storage_options: Options = None) -> tuple[Store,
     if local := _LOCAL_URL.match(text):
         return LocalStore(), local_path(text[local.end() :])
     if not _URL.match(text):
+        if _MANGLED_URL.match(text):
+            raise ValueError(
+                f"The path that starts with {text.partition(':')[0] + ':'!r} looks like a URL that "
+                "has lost a slash, as pathlib makes it, or gained a space. Pass a URL as a string. "
+                'For a local path of this name, put "./" before it.'
+            )
         return LocalStore(), local_path(text)
     from safeckpt.storage.remote import open_remote  # fsspec is slow to import
 

@@ -83,7 +83,7 @@ class LocalStore(Store):
                 if written - flushed >= _WRITEBACK_BYTES:
                     _start_writeback(file.fileno(), flushed, written - flushed)
                     flushed = written
-            _fsync(file.fileno())
+            fsync(file.fileno())
 
     def publish(self, path: str, size: int, content: Content) -> None:
         directory, name = split(path)
@@ -125,7 +125,7 @@ class LocalStore(Store):
             return
         try:
             with _naming(path):
-                _fsync(descriptor)
+                fsync(descriptor)
         finally:
             os.close(descriptor)
 
@@ -152,7 +152,7 @@ def _naming(path: str) -> Iterator[None]:
         raise
 
 
-def _fsync(descriptor: int) -> None:
+def fsync(descriptor: int) -> None:
     if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's cache
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

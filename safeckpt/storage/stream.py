@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from safeckpt.storage.base import ReadInto, Source
+from safeckpt.storage.local import fsync
 
 
 def _check_binary(file: Any) -> None:
@@ -76,4 +77,4 @@ def write_stream(file: IO[bytes], pieces: Iterable[memoryview]) -> None:
     except (AttributeError, OSError):
         return
     if stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.fsync(descriptor)
+        fsync(descriptor)

@@ -144,7 +144,7 @@ def test_a_failed_export_leaves_the_old_file_and_nothing_else(cli, root, monkeyp
     damage_weights(at(root, 2))
     before = contents_of(root.parent)
     assert cli("export", at(root, 2), out).status == 1
-    monkeypatch.setattr(local, "_fsync", full)
+    monkeypatch.setattr(local, "fsync", full)
     status, _, err = cli("export", root, out)
     assert status == 2 and "No space left" in err
     assert contents_of(root.parent) == before

@@ -165,3 +165,21 @@ def test_a_gpu_snapshot_is_consistent_with_kernels_in_flight(tmp_path):
         assert all((weight == value).all() for weight in future.result().load("weights"))
         torch.cuda.synchronize()
     assert manager._buffers._arena.is_pinned()
+
+
+def test_steps_whose_save_failed_are_saved_at_a_clean_exit(tmp_path, full_disk):
+    with CheckpointManager(tmp_path) as manager:
+        manager.step()
+        manager.async_save()
+        with pytest.raises(OSError, match="No space"):
+            manager.wait()
+        full_disk.undo()
+    assert safeckpt.open_checkpoint(tmp_path).step == 1
+
+
+def test_a_dtype_that_torch_cannot_copy_is_saved(tmp_path):
+    packed = torch.arange(4, dtype=torch.uint8)
+    manager = CheckpointManager(tmp_path)
+    manager.extra["packed"] = packed.view(torch.uint4)
+    back = manager.async_save().result().load("extra")["packed"]
+    assert back.dtype is torch.uint4 and torch.equal(back.view(torch.uint8), packed)

@@ -3,6 +3,7 @@ import os
 import shutil
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 
@@ -102,3 +103,13 @@ def test_without_links_the_file_is_written(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", refuse)
     run = Run(tmp_path)
     assert len({inode(run.save()) for _ in range(3)}) == 3
+
+
+def test_a_damaged_remote_copy_is_not_passed_on_after_a_restore(tmp_path):
+    run = Run(f"memory://{tmp_path}")
+    saves = [run.save() for _ in range(2)]
+    files, path = fsspec.filesystem("memory"), f"{saves[0].path}/{FROZEN}"
+    files.pipe_file(path, files.cat_file(path)[:-6] + b"damage")
+    run.manager.restore()
+    for _ in range(3):
+        run.save().verify()

@@ -3,6 +3,7 @@ import logging
 import math
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -158,6 +159,11 @@ def test_a_closed_manager_can_still_restore(tmp_path):
         (lambda m: m.save({"loss": 1}), "metrics="),
         (lambda m: m.save(metrics={"loss": [1, 2]}), r"metrics\['loss'\]"),
         (lambda m: m.save(metrics=0.5), "Pass a dict"),
+        (lambda m: m.restore(skip=True), "Pass names"),
+        (lambda m: m.restore(new_hyperparameters="false"), "True or False"),
+        (lambda m: CheckpointManager("r", allow_nonfinite="false"), "True or False"),
+        (lambda m: CheckpointManager(Path("s3://bucket") / "run"), "lost a slash"),
+        (lambda m: CheckpointManager(" s3://bucket/run"), "gained a space"),
         (lambda m: m.restore(None), '"latest", "best"'),
         (lambda m: setattr(m, "extra", []), "must be a dict"),
     ],
@@ -207,3 +213,57 @@ def test_a_bar_shows_for_long_work_on_a_terminal(
     manager.restore()
     output = capsys.readouterr().err
     assert ("Saving" in output, "Loading" in output) == (shown, shown)
+
+
+def test_a_checkpoint_once_found_corrupt_never_counts_for_retention(tmp_path):
+    manager = CheckpointManager(tmp_path, keep_last=2)
+    manager.save(20)
+    Path(manager.save(30).path, "state-00000.safetensors").unlink()
+    with pytest.warns(safeckpt.CorruptCheckpointWarning):
+        manager.restore()
+    manager.restore(20)
+    manager.save(40)
+    assert steps(tmp_path) == [20, 40]
+
+
+def test_a_signal_after_restoring_the_best_does_not_roll_the_run_back(tmp_path):
+    manager = CheckpointManager(tmp_path, monitor="loss", mode="min")
+    with pytest.raises(safeckpt.Preempted), manager:
+        manager.save(1, metrics={"loss": 1})
+        manager.save(100, metrics={"loss": 2})
+        manager.restore("best")
+        signal.raise_signal(signal.SIGTERM)
+    assert steps(tmp_path) == [1, 100]
+
+
+def test_a_signal_saves_a_loop_that_has_not_called_step(tmp_path):
+    CheckpointManager(tmp_path, objects={"w": (w := torch.zeros(1, requires_grad=True))}).save()
+    optimizer = torch.optim.SGD([w], lr=1)
+    manager = CheckpointManager(tmp_path, optimizer=optimizer, objects={"w": w})
+    with pytest.raises(safeckpt.Preempted), manager:
+        manager.restore(skip="optimizer")
+        w.sum().backward()
+        optimizer.step()
+        signal.raise_signal(signal.SIGTERM)
+    assert safeckpt.open_checkpoint(tmp_path).load("w").item() == -1
+
+
+def test_outside_the_block_an_earlier_signal_stops_nothing(tmp_path):
+    with pytest.raises(safeckpt.Preempted), CheckpointManager(tmp_path) as manager:
+        signal.raise_signal(signal.SIGTERM)
+        manager.step()
+    manager.step()
+    assert manager.preempted and manager.save().step == 2
+
+
+def test_metrics_without_the_monitor_are_logged(tmp_path, caplog):
+    CheckpointManager(tmp_path, monitor="val_loss", mode="min").save(metrics={"val/loss": 1})
+    assert "lack the monitor 'val_loss'" in caplog.text
+
+
+def test_very_deep_extra_is_refused_by_name(tmp_path):
+    manager = CheckpointManager(tmp_path)
+    for _ in range(2000):
+        manager.extra = {"inner": manager.extra}
+    with pytest.raises(safeckpt.UnsupportedTypeError, match="flatten it"):
+        manager.save()

@@ -131,7 +131,7 @@ def test_a_full_disk_leaves_the_last_file_whole(tmp_path, monkeypatch):
 
     run = fit(tmp_path, 1, ModelCheckpoint(tmp_path, save_last=True))
     before = contents_of(tmp_path)
-    monkeypatch.setattr(local, "_fsync", full)
+    monkeypatch.setattr(local, "fsync", full)
     with pytest.raises(OSError, match="No space left"):
         run.save_checkpoint(tmp_path / "last.ckpt")
     assert contents_of(tmp_path) == before

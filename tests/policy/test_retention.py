@@ -55,6 +55,10 @@ def test_steps_left_by_a_rollback_go_once_the_run_has_passed_them():
     assert kept(history(30, 40, 25, 45, 50), keep_last=2) == [3, 4]
 
 
+def test_steps_left_by_a_rollback_do_not_displace_those_saved_since():
+    assert kept(history(20, 30, 25, 35), keep_last=2) == [2, 3]
+
+
 def test_the_checkpoint_restored_past_a_corrupt_one_outlives_the_next_save():
     assert kept(history(10, 20, 20, corrupt={1}), keep_last=2) == [0, 2]
 

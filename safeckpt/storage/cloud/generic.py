@@ -6,6 +6,7 @@ Only methods that take a path literally are used: ``rm``, ``cat``, ``copy`` and 
 
 import contextlib
 import errno
+import glob
 import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -61,6 +62,8 @@ class GenericStore(RemoteStore):
         directory, name = split(path)
         staged = join(directory, f".{name[:48]}.{secrets.token_hex(4)}.tmp")
         is_new = not self.is_file(path)
+        if is_new and self.names(path):  # a rename would move the file into it
+            raise IsADirectoryError(f"{self.describe(path)} is a directory. Name a file.")
 
         def stage_and_rename() -> bool:
             self._stream(staged, size, content)  # again, as a rename without a reply may be done
@@ -155,7 +158,9 @@ class GenericStore(RemoteStore):
             except NotImplementedError:
                 return False
             except OSError as error:
-                if error.errno not in {*NO_RENAME, errno.EEXIST}:
+                # fsspec's own mv, which others may call, takes a name like run[1] for a pattern.
+                is_pattern = isinstance(error, FileNotFoundError) and glob.has_magic(source)
+                if error.errno not in {*NO_RENAME, errno.EEXIST} and not is_pattern:
                     raise
                 return False
             return True
