@@ -46,7 +46,7 @@ class Donors:
         return None
 
     def _is_sound(self, copy: _Copy) -> bool:
-        """A copy shares any damage, so it is read back: each time, or once if that is a download."""
+        """A copy shares any damage, so it is read back: each time, or once if it is remote."""
         key = copy.origin, copy.file.record.name
         try:
             check_files([copy.file])
