@@ -14,14 +14,16 @@ from safeckpt.errors import warn
 class Epochs:
     """Numbers the passes of a loader, inside ``epochs()`` and outside it."""
 
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: Passes, start: Place) -> None:
         self.passes = passes
-        self._anchor = Place()  # where epochs() goes on, whatever other passes come first
+        passes.jump(start)
+        self._anchor = start  # where epochs() goes on, whatever other passes come first
         self._used = False  # whether this run has been in epochs()
         self._turn = 0  # of the next iter() in this epoch; behind `body.turns` in a replay
         self._inner: Pass | None = None  # the restored pass that ends the replay
         self._undo: Callable[[], None] | None = None
         self._latest: tuple[Ticket, bool] | None = None  # of this epoch; whether under no_grad
+        self._steps: int | None = None  # the manager's as that pass began, if it began anew
         self._runs = 0
 
     def capture(self, *, stopping: bool) -> dict[str, Any]:
@@ -34,12 +36,14 @@ class Epochs:
             "place": place.to_tree(),
             "anchor": self._anchor.to_tree() if apart else None,
             "in_epochs": self._used,
+            "early": passes.early_saved,
         }
 
     def load(self, state: dict[str, Any]) -> None:
         passes, place = self.passes, Place.from_tree(state["place"])
         self._anchor = Place.from_tree(state["anchor"]) if state["anchor"] else place
         self._used = state["in_epochs"]
+        passes.early_saved = state.get("early", 0)
         passes.only_peeked = bool(state["anchor"]) or place == Place()
         passes.group.restored[passes] = place
         passes.group.above = False
@@ -60,10 +64,11 @@ class Epochs:
         one = self._restored_pass(ticket, body)
         if one is None:
             self._count_look(body)
-            one = Pass(body.epoch, self._turn)
+            one = Pass(body.epoch, self._turn, drift=None if self._turn else body.drift)
         passes.give(ticket, one)
         passes.next_epoch = body.epoch + 1
         self._latest = ticket, not torch.is_grad_enabled()
+        self._steps = None if one.position or passes.group.steps is int else passes.group.steps()
         if one.epoch == body.epoch:
             self._turn = max(self._turn, one.turn + 1)
             body.turns = max(body.turns, self._turn)
@@ -80,18 +85,24 @@ class Epochs:
         return pending[0] if pending else None
 
     def _count_look(self, body: Body) -> None:
-        """A peek or a pass under ``no_grad``, at the top of an epoch, was not its inner loop."""
+        """A peek or a pass that did not train, at the top of an epoch, was not its inner loop."""
         if self._latest is None or body.above != self._turn - 1:
             return
         ticket, without_grad = self._latest
-        if without_grad or (ticket.held and ticket.held.position <= 1 and not ticket.ended):
+        peek = ticket.held and ticket.held.position <= 1 and not ticket.ended
+        if peek or without_grad or self._steps == self.passes.group.steps():
+            if not body.above and ticket.held is not None:
+                body.drift = ticket.held.drift
             body.above += 1
 
     def run(self, count: int) -> Iterator[int]:
         passes = self.passes
         if passes.body is not None:
             self._stop()
+        for member in passes.group.members:
+            member.end_early()
         self._return_siblings()
+        passes.undo_looks()
         self._used = True
         run = self._runs = self._runs + 1
         passes.jump(self._anchor)
@@ -118,6 +129,8 @@ class Epochs:
             other.dropped = None  # a peek says nothing about where the loop caps its passes
             if self._used and other in group.restored:
                 other.jump(group.restored[other], adopt=True)
+                other.undo_looks()
+            other.undrift = None
         group.restored.clear()
 
     def _enter(self, place: Place) -> None:
@@ -159,6 +172,9 @@ class Epochs:
         self._undo, group.replaying = undo_all, True
 
     def _end_replay(self) -> None:
+        passes = self.passes
+        if self._inner is not None and passes.body is not None and passes.body.above:
+            passes.undo_looks()
         undo, self._undo, self._inner = self._undo, None, None
         if undo is not None:
             undo()
@@ -196,5 +212,6 @@ class Epochs:
     def _close(self) -> None:
         passes = self.passes
         passes.body, passes.group.exhausted, passes.group.above = None, None, False
+        passes.undrift = None
         for ticket in passes.tickets:
             ticket.idle = True

@@ -1,6 +1,7 @@
 """A digest of a few samples, which tells whether a resumed run reads the same data."""
 
 import copy
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
@@ -11,7 +12,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset
 
-from safeckpt.data import workers
+from safeckpt.data import reach, workers
 from safeckpt.data.mapped import MapReader
 
 _SAMPLES = 4
@@ -78,12 +79,12 @@ def _update(digest: Any, value: Any, depth: int) -> None:
         parts = sorted(_digest_of(item, depth - 1) for item in value.items())
     elif isinstance(value, set | frozenset):
         parts = sorted(_digest_of(item, depth - 1) for item in value)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque):
         parts = value
     elif hasattr(value, "tobytes"):  # an image
         parts = [value.tobytes()]
     else:
-        fields = getattr(value, "__dict__", {})
+        fields = reach.fields(value)
         parts = [type(value).__name__, {k: v for k, v in fields.items() if not k.startswith("_")}]
     for part in parts:
         _update(digest, part, depth - 1)

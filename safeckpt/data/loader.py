@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -17,7 +18,7 @@ from safeckpt.data.host import Host, RandomStateHost
 from safeckpt.data.iterator import LoaderIterator
 from safeckpt.data.passes import Group, Passes, group_of
 from safeckpt.data.persistent import Pool
-from safeckpt.data.places import Pass
+from safeckpt.data.places import Pass, Place
 from safeckpt.data.plan import Plan
 from safeckpt.data.reach import is_hugging_face
 from safeckpt.data.state import START_OVER, VERSION, forget_drift, from_saved, passes_of, to_saved
@@ -119,13 +120,10 @@ class DataLoader(data.DataLoader[_T_co]):
         self._built_length = None if self._iterable else mapped.length_of(dataset)
         self._common_seed: int | None = None
         self._drift = Drift(drifting, dataset)
-        self._restored_drift: dict[str, bytes] | None = None
         self._wants_fingerprint = fingerprint
         self._fingerprint: str | None = None
         self._ranks: tuple[int, int] | None = None
-        self._passes = Passes(Group(RandomStateHost()))
-        self._epochs = Epochs(self._passes)
-        self._pool = Pool()
+        self._start_at(Place())
         self._iterated = False
 
     @classmethod
@@ -167,15 +165,26 @@ class DataLoader(data.DataLoader[_T_co]):
         """
         n = _integer("The number of epochs", n)
         self._take_fingerprint()
-        if self._restored_drift is not None:  # a peek since the restore must leave no trace
-            self._drift.apply(self._restored_drift)
-            self._restored_drift = None
         return self._epochs.run(n)
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         self._take_fingerprint()
         self._iterated = True
         return LoaderIterator(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no part in this loader's iterators, workers or manager."""
+        state = {k: v for k, v in vars(self).items() if k not in ("_passes", "_epochs", "_pool")}
+        return {**state, "_place": self._passes.resting or Place(self._passes.next_epoch)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_at(vars(self).pop("_place"))
+
+    def _start_at(self, place: Place) -> None:
+        self._passes = Passes(Group(RandomStateHost()))
+        self._epochs = Epochs(self._passes, place)
+        self._pool = Pool()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, as plain data."""
@@ -199,9 +208,12 @@ class DataLoader(data.DataLoader[_T_co]):
         self._seed, self._common_seed = state["seed"], state["common_seed"]
         if state["built_digest"] != self._drift.digest:
             forget_drift(state)
-        self._restored_drift = state["drift"]
-        if self._restored_drift is not None:
-            self._drift.apply(self._restored_drift)
+        passes = self._passes
+        passes.early_drift = passes.undrift = None
+        if state["drift"] is not None:
+            passes.early_drift = self._drift.changes()
+            passes.undrift = partial(self._drift.apply, state["drift"])
+            passes.undrift()
         self._epochs.load(state)
 
     def _attach(

@@ -67,6 +67,12 @@ class Passes:
         self.rewound: Place | None = None
         self.only_peeked = True
         self.read_on: tuple[int, int] | None = None  # the last pass to give more than one batch
+        # Passes begun before any epochs() of the group: by this script, until one begins, and by
+        # the run that was saved. A script makes them again on resume, so they continue nothing.
+        self.early: int | None = 0
+        self.early_saved = 0
+        self.early_drift: dict[str, Any] | None = None  # as it was before the restore
+        self.undrift: Callable[[], None] | None = None  # undoes what looks did to the sampler
 
     def join(self, group: Group) -> None:
         self.group.members.remove(self)
@@ -110,7 +116,7 @@ class Passes:
         if self.group.above and not self.group.replaying and ticket.key is None:
             # The loop makes this iterator anew at the top of each epoch.
             self.pending.clear()
-        one = None if self.rewound else self._pending_for(ticket)
+        one = self._early_pass(ticket) or (None if self.rewound else self._pending_for(ticket))
         if one is None:
             if not self.open():
                 self.settle()
@@ -118,6 +124,24 @@ class Passes:
             self.next_epoch += 1
         self.give(ticket, one)
         return one
+
+    def _early_pass(self, ticket: Ticket) -> Pass | None:
+        if self.early is None or ticket.key is not None:
+            return None
+        self.early += 1
+        if self.early > self.early_saved:
+            return None
+        drift, self.early_drift = self.early_drift, None
+        return Pass(self.early - 1, 0, drift=drift)
+
+    def end_early(self) -> None:
+        """An ``epochs()`` of the group begins."""
+        if self.early is not None:
+            self.early_saved, self.early = self.early, None
+
+    def undo_looks(self) -> None:
+        if self.undrift is not None:
+            self.undrift()
 
     def give(self, ticket: Ticket, one: Pass) -> None:
         self.pending = [other for other in self.pending if other is not one]

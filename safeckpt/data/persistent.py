@@ -38,9 +38,6 @@ class Pool:
         self._kept: tuple[bytes, DataLoader[Any], _Tasks] | None = None
         self._user: weakref.ref[Any] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pool, ()
-
     def run(
         self,
         loader: DataLoader[Any],

@@ -27,6 +27,7 @@ class Body:
     mark: Any  # the host's record of how it began
     turns: int = 0  # passes begun
     above: int = 0  # how many of the first were only looks at the data, above the inner loop
+    drift: dict[str, Any] | None = None  # as the first of those looks began
 
 
 @dataclass

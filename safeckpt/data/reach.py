@@ -118,6 +118,12 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
     yield from shared
 
 
+def fields(value: object) -> dict[str, Any]:
+    """An object's own attributes, those in slots too."""
+    slots, _ = _declared(type(value))
+    return {**getattr(value, "__dict__", {}), **dict(_attributes(value, slots))}
+
+
 def _declared(kind: type) -> tuple[list[str], list[tuple[str, Any]]]:
     """The names of a class's slots, and the generators that are attributes of the class."""
     members = [

@@ -48,7 +48,7 @@ def from_saved(state: Mapping[str, Any]) -> dict[str, Any]:
 def forget_drift(state: dict[str, Any]) -> None:
     state["drift"] = None
     for place in filter(None, (state["place"], state["anchor"])):
-        for one in place["passes"]:
+        for one in filter(None, [*place["passes"], place["body"]]):
             one["drift"] = None
 
 
@@ -57,6 +57,9 @@ def _converted(state: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str
     drifts = [state["drift"]]
     for place in filter(None, (state["place"], state["anchor"])):
         place["passes"] = copy.deepcopy(place["passes"])  # the two may share theirs
+        if body := place["body"]:
+            body["drift"] = copy.deepcopy(body.get("drift"))
+            drifts.append(body["drift"])
         for one in place["passes"]:
             drifts.append(one["drift"])
             for cursor in (one["cursor"] or {}).get("workers", ()):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import deque
 
 import numpy as np
 import pytest
@@ -106,3 +107,22 @@ def test_a_stream_that_can_be_read_once_loses_nothing():
             return self.source
 
     assert read(DataLoader(Once(), None)) == list(range(6))
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("wrap", [Slotted, lambda value: deque([value])])
+def test_a_change_inside_slots_or_a_deque_is_noticed(wrap):
+    def loader(value):
+        return DataLoader([wrap(value)] * 4, collate_fn=list)
+
+    saved = loader(1)
+    list(saved)
+    loader(1).load_state_dict(saved.state_dict())
+    with pytest.warns(DataChangedWarning):
+        loader(2).load_state_dict(saved.state_dict())
