@@ -100,7 +100,9 @@ def test_a_data_module_loads_too(tmp_path):
     }
 
 
-@pytest.mark.parametrize("value", [torch.nn.ReLU, torch.relu, torch.nn.ReLU()], ids=str)
+@pytest.mark.parametrize(
+    "value", [torch.nn.ReLU, torch.relu, torch.nn.ReLU()], ids=["class", "function", "module"]
+)
 def test_code_among_them_is_refused_with_the_remedy(tmp_path, value):
     with pytest.raises(safeckpt.UnsupportedTypeError) as error:
         saved(Regressor(options={"activation": value}), tmp_path)
