@@ -100,7 +100,7 @@ def main():
     parts = {part.__name__: part for part in (tmpfs, disk, small, minio, incremental, step)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--disk", default=".", help="a directory on the disk to measure")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):

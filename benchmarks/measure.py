@@ -1,5 +1,6 @@
 """Interleaved timing, peak memory, and tables."""
 
+import ctypes
 import gc
 import os
 import re
@@ -32,6 +33,7 @@ def race(contenders, rounds):
         for contender in order[index % len(order) :] + order[: index % len(order)]:
             os.sync()  # so that nobody pays for another's unflushed pages
             gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)  # nor finds memory that another has left mapped
             Path("/proc/self/clear_refs").write_text("5")
             before, start = _megabytes("VmRSS"), time.perf_counter()
             result = contender.run()

@@ -71,7 +71,9 @@ def tenth():
 
 
 def small_tensors(count=10_000):
-    return Workload(nn.ModuleList(nn.Linear(16, 16) for _ in range(count // 2)).to(DEVICE))
+    """In blocks, as ``load_state_dict`` takes time in the square of the number of siblings."""
+    blocks = (nn.ModuleList(nn.Linear(16, 16) for _ in range(50)) for _ in range(count // 100))
+    return Workload(nn.ModuleList(blocks).to(DEVICE))
 
 
 def frozen():

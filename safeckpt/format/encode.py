@@ -60,7 +60,7 @@ class StateEncoder(TreeEncoder):
         #: Each tensor of the last tree with a payload that holds it, or a part of it.
         self.uses: list[tuple[object, TensorPayload]] = []
         self._unshard = unshard
-        self._tied: dict[Hashable, TensorPayload] = {}
+        self._tied: dict[Hashable, tuple[torch.Tensor, TensorPayload]] = {}
         self._prefix: tuple[str, ...] = ()
         self._value: object = None
 
@@ -191,7 +191,7 @@ class StateEncoder(TreeEncoder):
     def _data(
         self, tensor: torch.Tensor, part: str | None = None, placement: Placement | None = None
     ) -> Any:
-        shape = tensor.shape
+        shape, address = tensor.shape, tensor.data_ptr()
         if len(shape) > MAX_DIMENSIONS:
             self.refuse(tensor, f"It has over {MAX_DIMENSIONS} dimensions: reshape it.")
         key: Hashable
@@ -199,16 +199,18 @@ class StateEncoder(TreeEncoder):
             storage = tensor.untyped_storage()._cdata
             key = (storage, tensor.storage_offset(), tensor.dtype, placement)
         elif 0 in shape:  # every empty tensor has the pointer 0
-            key = id(tensor)
-        else:
-            key = (tensor.data_ptr(), tensor.dtype, shape, tensor.stride(), tensor.get_device())
-            key = (key, tensor.is_conj(), tensor.is_neg())
-        if not tensor.data_ptr() and 0 not in shape:
+            key = ("empty", id(tensor))
+        else:  # the pointer alone, unless another view starts there: most tensors never need more
+            key = address
+            if (first := self._tied.get(key)) and _view(first[0]) != (view := _view(tensor)):
+                key = (address, view)
+        if not address and 0 not in shape:
             self.refuse(tensor, "Its storage has been freed: gather or materialise it first.")
-        payload = self._tied.get(key)
-        if payload is None:
-            payload = self._tied[key] = TensorPayload(self._name(part), tensor, placement)
-            self.payloads[payload.name] = payload
+        if tied := self._tied.get(key):
+            payload = tied[1]
+        else:
+            payload = TensorPayload(self._name(part), tensor, placement)
+            self._tied[key], self.payloads[payload.name] = (tensor, payload), payload
         self.uses.append((self._value, payload))
         return {"tensor": payload.name}
 
@@ -221,6 +223,11 @@ class StateEncoder(TreeEncoder):
         while name in self.payloads or name == "__metadata__":
             name = f"{base}~{(count := count + 1)}"
         return name
+
+
+def _view(tensor: torch.Tensor) -> Hashable:
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, flags
 
 
 def _constant(value: object) -> str:

@@ -138,12 +138,13 @@ class TensorFile:
     def entries(self, file: int) -> dict[str, Entry]:
         """The tensor table of this file, once its payloads have their digests."""
         entries, offset = {}, 0
+        make = tuple.__new__  # a third of the time that a named tuple's own constructor takes
         for payload in self.payloads:
             assert payload.digests is not None
             chunks, end = [], offset + payload.size
             for digest in payload.digests:
                 size = min(CHUNK_BYTES, end - offset)
-                chunks.append(Chunk(file, offset, size, digest))
+                chunks.append(make(Chunk, (file, offset, size, digest)))
                 offset += size
-            entries[payload.name] = Entry(payload.dtype, payload.shape, tuple(chunks))
+            entries[payload.name] = make(Entry, (payload.dtype, payload.shape, tuple(chunks)))
         return entries

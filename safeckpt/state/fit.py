@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
 from safeckpt import rng
@@ -17,6 +18,15 @@ from safeckpt.state.base import copy_into, distinct, misfit
 MISSING = "missing from the checkpoint"
 UNEXPECTED = "only in the checkpoint"
 EXTRA_STATE = "_extra_state"
+
+_METHODS = (
+    *("state_dict", "_save_to_state_dict", "get_extra_state"),
+    *("load_state_dict", "_load_from_state_dict", "set_extra_state"),
+)
+_HOOKS = (
+    *("_state_dict_hooks", "_state_dict_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
 
 
 def misfits(module: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
@@ -67,6 +77,11 @@ def load(module: nn.Module, live: Mapping[str, Any], state: dict[str, Any]) -> A
 
     It is not strict: a module may leave keys out of its own state dict, as adapters do.
     """
+    if live.keys() == state.keys() and _only_copies(module, live, state):
+        # torch's own takes time in the square of the number of sibling modules.
+        with torch.no_grad():
+            torch._foreach_copy_(list(live.values()), [state[key] for key in live])
+        return _IncompatibleKeys([], [])
     for key, tensor in live.items():
         if not _is_dense(tensor) or not distinct(tensor) or key.endswith(EXTRA_STATE):
             continue
@@ -80,6 +95,28 @@ def load(module: nn.Module, live: Mapping[str, Any], state: dict[str, Any]) -> A
     sealed = any(_is_dense(tensor) and tensor.is_inference() for tensor in live.values())
     with torch.inference_mode() if sealed else contextlib.nullcontext():
         return module.load_state_dict(state, **options)
+
+
+def _only_copies(module: nn.Module, live: Mapping[str, Any], state: Mapping[str, Any]) -> bool:
+    """Whether ``load_state_dict`` would do no more than copy into the tensors of ``live``."""
+    kinds = set()
+    for each in module.modules():
+        kinds.add(type(each))
+        if any(vars(each).get(name) for name in (*_HOOKS, *_METHODS)):
+            return False
+    return (
+        bool(live)
+        and all(getattr(k, name) is getattr(nn.Module, name) for k in kinds for name in _METHODS)
+        and not torch.__future__.get_swap_module_params_on_conversion()
+        and all(
+            type(tensor) is torch.Tensor
+            and _is_dense(tensor)
+            and _is_dense(state[key])
+            and tensor.shape == state[key].shape
+            and not (tensor.is_inference() or tensor.is_quantized or distinct(tensor))
+            for key, tensor in live.items()
+        )
+    )
 
 
 def _owner_with_logic(module: nn.Module, key: str) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from safeckpt.errors import NonFiniteError, bullets
+from safeckpt.format.collector import collector_paused
 from safeckpt.format.memory import slices
 
 _SUMMABLE = (torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.complex128)
@@ -14,6 +15,7 @@ _SMALL, _BATCH = 4096, 256
 Item = tuple[str, torch.Tensor, bool]
 
 
+@collector_paused()
 def check_finite(items: Iterable[Item]) -> None:
     """Takes each tensor with its name, and whether an infinity is a fault in it as a NaN is."""
     kinds: dict[tuple[torch.device, torch.dtype], list[Item]] = {}
