@@ -20,6 +20,7 @@ from safeckpt.format.manifest import (
     File,
     checksum,
 )
+from safeckpt.storage.root import in_pieces
 from safeckpt.threads import parallel_map
 
 CHUNK_BYTES = 8 << 20
@@ -125,8 +126,7 @@ class TensorFile:
         return len(text).to_bytes(8, "little") + text
 
     def content(self, header: bytes, advance: Callable[[int], object]) -> Iterator[memoryview]:
-        for start in range(0, len(header), _PIECE_BYTES):
-            yield memoryview(header)[start : start + _PIECE_BYTES]
+        yield from in_pieces(header)
         for piece in _stream(self.payloads):
             yield piece
             advance(len(piece))

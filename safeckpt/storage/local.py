@@ -27,6 +27,12 @@ _MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS
 STAGED = re.compile(r"\.(?P<name>.*)\.[0-9a-f]{8}\.tmp")
 
 
+def staged_path(path: str) -> str:
+    """A fresh path beside a file, with a name that ``STAGED`` matches."""
+    directory, name = split(path)
+    return join(directory, f".{name[:48]}.{secrets.token_hex(4)}.tmp")
+
+
 def local_path(text: str) -> str:
     """An absolute path, so that a later ``chdir`` changes nothing."""
     return os.path.realpath(os.path.expanduser(text)).replace(os.sep, "/")
@@ -86,8 +92,7 @@ class LocalStore(Store):
             fsync(file.fileno())
 
     def publish(self, path: str, size: int, content: Content) -> None:
-        directory, name = split(path)
-        staged = join(directory, f".{name[:48]}.{secrets.token_hex(4)}.tmp")
+        directory, staged = split(path)[0], staged_path(path)
         try:
             self.write(staged, size, content)
             with contextlib.suppress(OSError):  # a replaced file keeps its permissions

@@ -7,18 +7,17 @@ Only methods that take a path literally are used: ``rm``, ``cat``, ``copy`` and 
 import contextlib
 import errno
 import glob
-import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import fsspec
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from safeckpt.storage.base import Content, join, split
+from safeckpt.storage.base import Content
 from safeckpt.storage.cloud.base import RemoteStore
 from safeckpt.storage.cloud.failures import TransientError
 from safeckpt.storage.cloud.streams import Filler, cut
-from safeckpt.storage.local import NO_RENAME
+from safeckpt.storage.local import NO_RENAME, staged_path
 
 T = TypeVar("T")
 
@@ -59,8 +58,7 @@ class GenericStore(RemoteStore):
             raise
 
     def publish(self, path: str, size: int, content: Content) -> None:
-        directory, name = split(path)
-        staged = join(directory, f".{name[:48]}.{secrets.token_hex(4)}.tmp")
+        staged = staged_path(path)
         is_new = not self.is_file(path)
         if is_new and self.names(path):  # a rename would move the file into it
             raise IsADirectoryError(f"{self.describe(path)} is a directory. Name a file.")
