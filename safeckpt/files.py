@@ -16,7 +16,7 @@ from safeckpt.format.stored import View
 from safeckpt.format.values import mapped, read_objects
 from safeckpt.progress import progress_bar
 from safeckpt.state.dtensor import Unsharder
-from safeckpt.state.weights import apply_weights, find_weights, mappings, read_weights
+from safeckpt.state.modules.weights import apply_weights, find_weights, mappings, read_weights
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Source, Store, split
 from safeckpt.storage.local import LocalStore

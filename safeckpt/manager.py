@@ -28,11 +28,11 @@ from safeckpt.format.collector import collector_paused
 from safeckpt.format.stored import Stored
 from safeckpt.format.tree import TreeEncoder
 from safeckpt.policy.retention import Retention
-from safeckpt.policy.schedule import Schedule
-from safeckpt.policy.signals import SignalWatch
+from safeckpt.policy.save_every import Schedule
 from safeckpt.progress import human_size
+from safeckpt.signals.handlers import SignalWatch
 from safeckpt.state.config import Config
-from safeckpt.state.loader import LoaderAdapter
+from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.registry import Registry
 from safeckpt.state.restore import Restore
 from safeckpt.state.snapshot import Snapshot, take_snapshot

@@ -16,7 +16,7 @@ from safeckpt.errors import MismatchError
 from safeckpt.format.stored import Stored, View
 from safeckpt.progress import progress_bar
 from safeckpt.state.copies import same
-from safeckpt.state.weights import bare_key
+from safeckpt.state.modules.weights import bare_key
 
 Leaves = dict[Path, Any]
 

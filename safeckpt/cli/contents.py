@@ -17,9 +17,9 @@ from safeckpt.format.foreign import read_foreign
 from safeckpt.format.single import VALUE, StoredFile
 from safeckpt.format.stored import Stored, View
 from safeckpt.format.values import decoder_for
-from safeckpt.state.fit import below
-from safeckpt.state.unwrap import WRAPPER_KEYS
-from safeckpt.state.weights import find_weights, mappings
+from safeckpt.state.modules.fit import below
+from safeckpt.state.modules.unwrap import WRAPPER_KEYS
+from safeckpt.state.modules.weights import find_weights, mappings
 from safeckpt.storage.local import LocalStore
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from safeckpt.policy.workers import shield_worker, starting_workers
+from safeckpt.signals.workers import shield_worker, starting_workers
 
 
 class Reader(Dataset[Any]):

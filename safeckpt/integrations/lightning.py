@@ -22,11 +22,11 @@ from safeckpt import files
 from safeckpt.errors import CheckpointNotFoundError, UnsupportedTypeError
 from safeckpt.format import single
 from safeckpt.format.encode import StateEncoder
+from safeckpt.imported import imported_types
 from safeckpt.integrations.replicas import ReplicaCheck
 from safeckpt.integrations.retyping import literal_config, restore_types, strip_types
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.guard import check_finite
-from safeckpt.state.unwrap import imported_types
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Store, join
 from safeckpt.storage.local import LocalStore

@@ -19,7 +19,7 @@ from lightning.fabric.utilities.data import AttributeDict
 
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, warn
 from safeckpt.format.tree import MAX_DEPTH
-from safeckpt.state.unwrap import imported_types
+from safeckpt.imported import imported_types
 
 Note = dict[str, Any]
 

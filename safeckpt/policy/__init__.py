@@ -1,1 +1,1 @@
-"""Decisions: when to save, what to keep, what a signal means."""
+"""Decisions: when to save, and what to keep."""

@@ -20,8 +20,8 @@ import torch
 
 from safeckpt.errors import UnsupportedTypeError
 from safeckpt.format.tree import MAX_DEPTH
+from safeckpt.imported import imported_types
 from safeckpt.state.copies import differences
-from safeckpt.state.unwrap import imported_types
 
 _AS_TEXT = (
     *(torch.dtype, torch.device, np.dtype, datetime.date, datetime.time, datetime.timedelta),

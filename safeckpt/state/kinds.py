@@ -10,16 +10,16 @@ from torch.optim import lr_scheduler
 from safeckpt import rng
 from safeckpt.data.loader import DataLoader
 from safeckpt.errors import UnsupportedTypeError
+from safeckpt.imported import imported_types
 from safeckpt.state.base import Adapter
-from safeckpt.state.container import ContainerAdapter, elements
-from safeckpt.state.generators import GeneratorAdapter
-from safeckpt.state.loader import LoaderAdapter
-from safeckpt.state.module import ModuleAdapter
-from safeckpt.state.optimizer import OptimizerAdapter
-from safeckpt.state.scheduler import SchedulerAdapter
-from safeckpt.state.stateful import ScalerAdapter, StatefulAdapter, StatefulLoaderAdapter
-from safeckpt.state.tensor import TensorAdapter
-from safeckpt.state.unwrap import imported_types
+from safeckpt.state.modules.adapter import ModuleAdapter
+from safeckpt.state.objects.container import ContainerAdapter, elements
+from safeckpt.state.objects.generators import GeneratorAdapter
+from safeckpt.state.objects.loader import LoaderAdapter
+from safeckpt.state.objects.stateful import ScalerAdapter, StatefulAdapter, StatefulLoaderAdapter
+from safeckpt.state.objects.tensor import TensorAdapter
+from safeckpt.state.optim.lr_scheduler import SchedulerAdapter
+from safeckpt.state.optim.optimizer import OptimizerAdapter
 
 _BY_TYPE: list[tuple[Any, type[Adapter[Any]]]] = [
     (torch.nn.Module, ModuleAdapter),

@@ -9,13 +9,13 @@ import torch
 from safeckpt import rng
 from safeckpt.format.encode import StateEncoder
 from safeckpt.state.base import Action, Adapter, Shared
-from safeckpt.state.container import ContainerAdapter, ExtraAdapter
 from safeckpt.state.dtensor import Unsharder
-from safeckpt.state.generators import GlobalRandomAdapter
 from safeckpt.state.gradients import Gradients
 from safeckpt.state.kinds import classify, members
-from safeckpt.state.module import ModuleAdapter
-from safeckpt.state.optimizer import OptimizerAdapter
+from safeckpt.state.modules.adapter import ModuleAdapter
+from safeckpt.state.objects.container import ContainerAdapter, ExtraAdapter
+from safeckpt.state.objects.generators import GlobalRandomAdapter
+from safeckpt.state.optim.optimizer import OptimizerAdapter
 
 A = TypeVar("A", bound=Adapter[Any])
 

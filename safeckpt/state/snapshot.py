@@ -8,7 +8,7 @@ from safeckpt.format.manifest import StoredObject
 from safeckpt.state.base import Captured
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.guard import check_finite
-from safeckpt.state.loader import LoaderAdapter
+from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.registry import Registry
 
 

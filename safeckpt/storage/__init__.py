@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from safeckpt import hooks
 from safeckpt.storage.base import Store
 from safeckpt.storage.local import LocalStore, local_path
 
@@ -16,8 +17,17 @@ _MANGLED_URL = re.compile(r"\s*([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+:[/\\]")
 _LOCAL_URL = re.compile(r"(file|local)://(localhost(?=/))?")
 
 
-def resolve(location: Location, storage_options: Options = None) -> tuple[Store, str]:
+def resolve(
+    location: Location, storage_options: Options = None, use: hooks.Use = "read"
+) -> tuple[Store, str]:
     """The store that a path or URL lies on, and its path there. Nothing is contacted yet."""
+    store, path = _parse(location, storage_options)
+    if hooks.observer and (stand_in := hooks.observer.stand_in(store.describe(path), use)):
+        return LocalStore(), local_path(stand_in)
+    return store, path
+
+
+def _parse(location: Location, storage_options: Options) -> tuple[Store, str]:
     if not isinstance(location, str | os.PathLike):
         raise TypeError(f"Expected a path or a URL, not a {type(location).__name__}.")
     is_url_object = "://" in str(location)  # some path classes stand for URLs

@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import safeckpt
-from safeckpt.state import ddp
+from safeckpt.state.modules import ddp
 from tests.distributed.training import (
     DDP,
     SAMPLES,

@@ -6,7 +6,7 @@ from torch import optim
 from torch.optim import lr_scheduler as lr
 
 from safeckpt.errors import CheckpointWarning
-from safeckpt.state import module
+from safeckpt.state.modules import adapter
 from tests.state.epoch_scripts import batches
 from tests.state.jobs import bits, mlp, train
 
@@ -21,7 +21,7 @@ def one_batch(ckpt, loader, above=lambda: None, inside=lambda: None):
 
 
 def test_a_change_to_weights_too_large_to_hold_is_warned_of(manager, monkeypatch):
-    monkeypatch.setattr(module, "_HELD_BYTES", 0)
+    monkeypatch.setattr(adapter, "_HELD_BYTES", 0)
 
     def run():
         model, loader = mlp().requires_grad_(False), batches()

@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import warn
-from safeckpt.state import ddp, fsdp
 from safeckpt.state.base import (
     Action,
     Adapter,
@@ -20,9 +19,10 @@ from safeckpt.state.base import (
     nothing,
 )
 from safeckpt.state.copies import copied
-from safeckpt.state.fit import EXTRA_STATE, load, misfits, place
+from safeckpt.state.modules import ddp, fsdp
+from safeckpt.state.modules.fit import EXTRA_STATE, load, misfits, place
+from safeckpt.state.modules.unwrap import Survey
 from safeckpt.state.trainables import Trainables, freeze, frozen_in
-from safeckpt.state.unwrap import Survey
 
 _HELD_BYTES = 64 << 20
 

@@ -9,7 +9,7 @@ from signal import SIGTERM, SIGUSR1
 import pytest
 
 import safeckpt
-from tests.policy.launcher import PATIENCE, heard, kill_session, until
+from tests.signals.launcher import PATIENCE, heard, kill_session, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SLURM = {
@@ -70,7 +70,7 @@ def test_the_slurm_script_waits_for_the_save_and_requeues_only_when_out_of_time(
 def test_sigusr1_to_torchrun_makes_every_rank_save_the_same_step(launch, tmp_path):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     job = launch(
-        "torchrun_signals.sh", *rendezvous, "--nproc-per-node=2", "-m", "tests.policy.ranks"
+        "torchrun_signals.sh", *rendezvous, "--nproc-per-node=2", "-m", "tests.signals.ranks"
     )
     until(lambda: len(heard(tmp_path, "ready")) == 2 or job.poll() is not None, "both ranks")
 

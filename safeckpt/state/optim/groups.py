@@ -6,7 +6,7 @@ import torch
 
 from safeckpt.state.base import copy_into, misfit
 from safeckpt.state.copies import copied, differences, same
-from safeckpt.state.hyperparameters import Rescale, base_rate, resolved
+from safeckpt.state.optim.hyperparameters import Rescale, base_rate, resolved
 
 Group = dict[str, Any]
 _MEMBERS = ("params", "param_names")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.policy.launcher import Launcher, kill_session
+from tests.signals.launcher import Launcher, kill_session
 
 
 @pytest.fixture(scope="package")

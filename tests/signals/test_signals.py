@@ -9,7 +9,7 @@ from signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, 
 import pytest
 
 from safeckpt import Preempted
-from safeckpt.policy.signals import SignalWatch
+from safeckpt.signals.handlers import SignalWatch
 
 AUTO = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2}
 SOME = AUTO | {SIGXCPU}

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from safeckpt.state import schedules
 from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Shared, nothing
 from safeckpt.state.copies import copied, differences, require_storable
-from safeckpt.state.hyperparameters import Rescale, base_rate, merged, reordered
+from safeckpt.state.optim import lr_state
+from safeckpt.state.optim.hyperparameters import Rescale, base_rate, merged, reordered
 
 _RATES = ("base_lrs", "_last_lr")
 _BY_GROUP = (*_RATES, "lr_lambdas", "max_lrs", "min_lrs", "base_momentums", "max_momentums")
@@ -18,7 +18,7 @@ class SchedulerAdapter(Adapter[Any]):
 
     def __init__(self, name: str, target: Any, shared: Shared) -> None:
         super().__init__(name, target, shared)
-        state = schedules.state_of(target)
+        state = lr_state.state_of(target)
         require_storable(state, name)
         rates = [base_rate(group) for group in target.optimizer.param_groups]
         #: The state as the script built it, and as the run that goes on did.
@@ -26,9 +26,9 @@ class SchedulerAdapter(Adapter[Any]):
 
     def capture(self) -> Captured:
         notes = {"type": _type(self.target), "built": self._built}
-        if own := schedules.own_functions(self.target):
+        if own := lr_state.own_functions(self.target):
             notes["own_functions"] = own
-        return Captured(schedules.state_of(self.target), notes)
+        return Captured(lr_state.state_of(self.target), notes)
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         state, built, kind = saved.state, saved.notes["built"], _type(self.target)
@@ -65,14 +65,14 @@ class SchedulerAdapter(Adapter[Any]):
         return apply
 
     def mark(self) -> Any:
-        return [copied(schedules.state_of(self.target))]
+        return [copied(lr_state.state_of(self.target))]
 
     def rewind(self, mark: Any) -> None:
-        schedules.load(self.target, copied(mark[0]))
+        lr_state.load(self.target, copied(mark[0]))
 
 
 def _type(scheduler: Any) -> str:
-    nested = ", ".join(map(_type, getattr(scheduler, schedules.NESTED, ())))
+    nested = ", ".join(map(_type, getattr(scheduler, lr_state.NESTED, ())))
     return type(scheduler).__name__ + (f"({nested})" if nested else "")
 
 

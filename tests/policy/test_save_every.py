@@ -4,8 +4,8 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from safeckpt.policy import schedule
-from safeckpt.policy.schedule import Schedule
+from safeckpt.policy import save_every
+from safeckpt.policy.save_every import Schedule
 
 
 @pytest.fixture
@@ -16,8 +16,8 @@ def clock(monkeypatch):
         def monotonic(self):
             return self.now
 
-    monkeypatch.setattr(schedule, "time", Clock())
-    return schedule.time
+    monkeypatch.setattr(save_every, "time", Clock())
+    return save_every.time
 
 
 def test_none_is_never_due():

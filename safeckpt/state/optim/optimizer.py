@@ -21,8 +21,8 @@ from safeckpt.state.base import (
     nothing,
 )
 from safeckpt.state.copies import copied, is_small, require_storable
-from safeckpt.state.groups import Group, assign, changes, match, settings, updated
-from safeckpt.state.hyperparameters import reordered, resolved
+from safeckpt.state.optim.groups import Group, assign, changes, match, settings, updated
+from safeckpt.state.optim.hyperparameters import reordered, resolved
 from safeckpt.state.trainables import Trainables
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from safeckpt.imported import imported_types
 from safeckpt.state.copies import same
-from safeckpt.state.unwrap import imported_types
 
 
 def resolved(value: Any) -> Any:

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from safeckpt.errors import UnsupportedTypeError
+from safeckpt.imported import imported_types
 from safeckpt.state.base import Action, Restoring
-from safeckpt.state.unwrap import imported_types
 
 
 def _sharded(module: nn.Module) -> list[Any]:

@@ -121,7 +121,7 @@ class Launcher:
 
 
 def serve():
-    importlib.import_module("tests.policy.jobs").warm_up()
+    importlib.import_module("tests.signals.jobs").warm_up()
     for line in sys.stdin:
         directory, module, function, options = json.loads(line)
         if pid := os.fork():

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from safeckpt.state.hyperparameters import resolved
+from safeckpt.state.optim.hyperparameters import resolved
 
 NESTED, FUNCTIONS = "_schedulers", "lr_lambdas"
 

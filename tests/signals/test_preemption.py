@@ -9,7 +9,7 @@ from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 import pytest
 
 import safeckpt
-from tests.policy import jobs
+from tests.signals import jobs
 
 both_ways = pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
 

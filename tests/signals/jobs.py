@@ -18,8 +18,8 @@ import torch
 from torch import nn
 
 import safeckpt
-from safeckpt.policy import workers
-from tests.policy.launcher import PATIENCE, pause, say, until
+from safeckpt.signals import workers
+from tests.signals.launcher import PATIENCE, pause, say, until
 
 ROOT = "../run"
 EPOCHS, BATCHES = 3, 8

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from safeckpt.errors import Preempted
-from safeckpt.policy import workers
+from safeckpt.signals import workers
 
 _log = logging.getLogger("safeckpt")
 

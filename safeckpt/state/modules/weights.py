@@ -16,8 +16,8 @@ from safeckpt.format.tree import children
 from safeckpt.format.values import decoder_for
 from safeckpt.state import dtensor
 from safeckpt.state.base import paired
-from safeckpt.state.fit import MISSING, UNEXPECTED, below, load, misfits
-from safeckpt.state.unwrap import WRAPPER_KEYS, Survey
+from safeckpt.state.modules.fit import MISSING, UNEXPECTED, below, load, misfits
+from safeckpt.state.modules.unwrap import WRAPPER_KEYS, Survey
 
 T = TypeVar("T")
 

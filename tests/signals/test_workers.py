@@ -6,8 +6,8 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU
 import pytest
 
 import safeckpt
-from tests.policy import jobs
-from tests.policy.launcher import living, until
+from tests.signals import jobs
+from tests.signals.launcher import living, until
 
 # One worker where each has to import torch.
 SPAWN = {"multiprocessing_context": "spawn", "num_workers": 1}

@@ -1,12 +1,12 @@
 """Takes wrappers out of a module, by type and at any depth."""
 
 import contextlib
-import sys
 from collections.abc import Collection, Iterator
 
 from torch import nn
 
 from safeckpt.errors import UnsupportedTypeError
+from safeckpt.imported import imported_types
 
 # By name, since a wrapper cannot be in use before its module is imported, and some import slowly.
 _WRAPPERS = (
@@ -21,12 +21,6 @@ _WRAPPERS = (
 )
 #: What wrappers put into the keys of other people's files.
 WRAPPER_KEYS = {attribute for _, _, attribute in _WRAPPERS} | {"_fsdp_wrapped_module"}
-
-
-def imported_types(module: str, *names: str) -> tuple[type, ...]:
-    """Those of a module's classes that exist, if the module has been imported."""
-    found = (getattr(sys.modules.get(module), name, None) for name in names)
-    return tuple(kind for kind in found if kind is not None)
 
 
 def _wrapper_types() -> tuple[type, ...]:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import safeckpt
-from tests.policy.launcher import PATIENCE, say
+from tests.signals.launcher import PATIENCE, say
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")

@@ -1,0 +1,1 @@
+"""Signal handlers, and loader workers that outlive a signal to the whole job."""

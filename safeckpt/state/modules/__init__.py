@@ -1,0 +1,1 @@
+"""Modules: unwrapping, loading, and what DDP and FSDP2 keep beside the weights."""

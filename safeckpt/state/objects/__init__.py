@@ -1,0 +1,1 @@
+"""The other kinds of objects: containers, tensors, generators, loaders and your own."""
