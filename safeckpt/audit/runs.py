@@ -13,13 +13,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from safeckpt.cli.audit.compare import Run
-from safeckpt.cli.audit.diagnose import Verdict, diagnose
-from safeckpt.cli.audit.launch import CannotAudit as CannotAudit
-from safeckpt.cli.audit.launch import check_command, launch
-from safeckpt.cli.audit.records import Folder, Plan, Recording
-from safeckpt.cli.audit.roots import copy_root
-from safeckpt.cli.audit.tail import tail
+from safeckpt.audit.diagnosis.compare import Run
+from safeckpt.audit.diagnosis.verdict import Verdict, diagnose
+from safeckpt.audit.processes.launch import CannotAudit as CannotAudit
+from safeckpt.audit.processes.launch import check_command, launch
+from safeckpt.audit.processes.tail import tail
+from safeckpt.audit.records import Folder, Plan, Recording, copy_root
 
 
 def audit(

@@ -12,11 +12,11 @@ from typing import Any
 import torch.distributed as dist
 
 from safeckpt import manager
+from safeckpt.audit.recording.batches import watch_loaders
+from safeckpt.audit.recording.roots import roots, spelled
+from safeckpt.audit.recording.session import Session, loaders_of
 from safeckpt.catalog import parse_which
 from safeckpt.checkpoint import Checkpoint
-from safeckpt.cli.audit.batches import watch_loaders
-from safeckpt.cli.audit.roots import roots, spelled
-from safeckpt.cli.audit.session import Session, loaders_of
 from safeckpt.storage import Location
 
 _LONGEST_SOCKET_DIRECTORY = 80  # a socket's whole path has about 100 bytes

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from safeckpt.cli.audit.records import Batches, Moment, Recording, Value
+from safeckpt.audit.records import Batches, Moment, Recording, Value
 
 #: The recording of each rank.
 Run: TypeAlias = Mapping[int, Recording]

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-#: After each of these modules has run, the function in safeckpt.cli.audit that changes it.
+#: After each of these modules has run, the function in safeckpt.audit.recording that changes it.
 _PATCHES = {
     "safeckpt": ("roots", "divert_reads"),
     "safeckpt.files": ("roots", "divert_saves"),
@@ -38,7 +38,9 @@ class _Finder:
             execute(module)
             if module.__name__ == name:  # a loader may serve many modules
                 home, function = _PATCHES[name]
-                getattr(importlib.import_module("safeckpt.cli.audit." + home), function)(module)
+                getattr(importlib.import_module("safeckpt.audit.recording." + home), function)(
+                    module
+                )
 
         spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec

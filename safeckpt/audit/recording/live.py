@@ -20,9 +20,9 @@ from torch import nn
 from torch.utils import data
 
 from safeckpt import rng
-from safeckpt.cli.audit import loops
-from safeckpt.cli.audit.digests import ARRAYS, is_number, text_of
-from safeckpt.cli.audit.records import Live
+from safeckpt.audit.recording import loops
+from safeckpt.audit.recording.digests import ARRAYS, is_number, text_of
+from safeckpt.audit.records import Live
 from safeckpt.state.registry import Registry
 
 # Limits that keep a look quick beside a large dataset.

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from safeckpt.cli.audit.compare import Difference, Run, moments, pairs
-from safeckpt.cli.audit.records import Live
+from safeckpt.audit.diagnosis.compare import Difference, Run, moments, pairs
+from safeckpt.audit.records import Live
 
 #: Those that training is made of, the likeliest to be forgotten first.
 _HEAVY = ("scheduler", "optimizer", "scaler", "module", "weights")

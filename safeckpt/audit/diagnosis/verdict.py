@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from safeckpt.cli.audit import compare
-from safeckpt.cli.audit.compare import Difference, Run
-from safeckpt.cli.audit.strays import Stray, idle_schedulers, strays
+from safeckpt.audit.diagnosis import compare
+from safeckpt.audit.diagnosis.compare import Difference, Run
+from safeckpt.audit.diagnosis.strays import Stray, idle_schedulers, strays
 
 #: Makes one more resume. Its argument asks for the first run's order of sets.
 Resume = Callable[[bool], Run]

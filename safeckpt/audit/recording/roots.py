@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from safeckpt.cli.audit.records import VARIABLE, Folder, Plan
+from safeckpt.audit.records import VARIABLE, Folder, Plan
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Store
 from safeckpt.storage.root import Name
@@ -82,19 +81,3 @@ def divert_saves(files: ModuleType) -> None:
         return save(obj, f, **options)
 
     vars(files)["save"] = diverted
-
-
-def copy_root(source: Path, target: Path) -> None:
-    """By hard links where there are any: safeckpt never changes a file that it has written."""
-
-    def link(old: str, new: str) -> None:
-        try:
-            os.link(old, new)
-        except OSError:
-            shutil.copyfile(old, new)
-
-    shutil.rmtree(target, ignore_errors=True)
-    if source.exists():
-        shutil.copytree(
-            source, target, copy_function=link, ignore=shutil.ignore_patterns(".*.lock")
-        )

@@ -11,8 +11,10 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from safeckpt.cli.audit.family import Family
-from safeckpt.cli.audit.records import VARIABLE, Folder, Plan
+import psutil
+
+from safeckpt.audit.processes.family import Family
+from safeckpt.audit.records import VARIABLE, Folder, Plan
 
 _BOOT = Path(__file__).with_name("boot")
 _POLL_SECONDS = 0.05
@@ -113,9 +115,9 @@ def _end(process: "subprocess.Popen[bytes]", family: Family) -> None:
         members = family.members()
         with contextlib.suppress(OSError):
             os.killpg(process.pid, number)
-        for pid in members:
-            with contextlib.suppress(OSError):
-                os.kill(pid, number)
+        for member in members:
+            with contextlib.suppress(psutil.Error):
+                member.send_signal(number)
 
     def wait() -> None:
         deadline = time.monotonic() + _GRACE_SECONDS

@@ -1,6 +1,7 @@
 """What the audit and the script's processes tell each other, through files in one directory."""
 
 import os
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -122,3 +123,19 @@ class Folder:
             lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
             found.append(Recording(status, list(map(Moment.model_validate_json, lines))))
         return found
+
+
+def copy_root(source: Path, target: Path) -> None:
+    """By hard links where there are any: safeckpt never changes a file that it has written."""
+
+    def link(old: str, new: str) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copyfile(old, new)
+
+    shutil.rmtree(target, ignore_errors=True)
+    if source.exists():
+        shutil.copytree(
+            source, target, copy_function=link, ignore=shutil.ignore_patterns(".*.lock")
+        )

@@ -8,10 +8,6 @@ import argparse
 
 from safeckpt.cli.output import FAILED, FINDING, GOOD, complain, say
 
-# The audit's own process: runs (what to run), launch and family (the processes), compare and
-# diagnose (pure functions over recordings), report. The script's processes: boot (the way in),
-# roots, recorder and session, and batches, registered and live for what they record.
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--at K] [--steps N] [--json] -- COMMAND ..."
@@ -37,7 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safeckpt.cli.audit import report, runs  # the other commands need none of this
+    from safeckpt.audit import runs  # the other commands need none of this
+    from safeckpt.cli import audit_report as report
 
     command = args.script[1:] if args.script[:1] == ["--"] else args.script
     try:

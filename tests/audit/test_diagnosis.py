@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from safeckpt.cli.audit import report
-from safeckpt.cli.audit.diagnose import diagnose
-from safeckpt.cli.audit.digests import text_of
-from safeckpt.cli.audit.records import Batches, Live, Moment, Recording, Status, Tally, Value
-from safeckpt.cli.audit.tail import tail
+from safeckpt.audit.diagnosis.verdict import diagnose
+from safeckpt.audit.processes.tail import tail
+from safeckpt.audit.recording.digests import text_of
+from safeckpt.audit.records import Batches, Live, Moment, Recording, Status, Tally, Value
+from safeckpt.cli import audit_report as report
 
 
 def rank(batches="abc", live=None, **state):

@@ -15,12 +15,12 @@ from typing import Any, NoReturn
 import torch
 from filelock import FileLock
 
-from safeckpt.cli.audit.digests import text_of
-from safeckpt.cli.audit.live import live_state
-from safeckpt.cli.audit.records import Batches, Moment, Status, Tally
-from safeckpt.cli.audit.registered import registered_state
-from safeckpt.cli.audit.roots import Roots, copy_root
-from safeckpt.cli.audit.window import Window, default_window
+from safeckpt.audit.recording.digests import text_of
+from safeckpt.audit.recording.live import live_state
+from safeckpt.audit.recording.registered import registered_state
+from safeckpt.audit.recording.roots import Roots
+from safeckpt.audit.recording.window import Window, default_window
+from safeckpt.audit.records import Batches, Moment, Status, Tally, copy_root
 from safeckpt.data.loader import DataLoader
 from safeckpt.manager import CheckpointManager
 

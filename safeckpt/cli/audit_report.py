@@ -1,13 +1,13 @@
-"""The verdict in words, and as JSON."""
+"""The audit's verdict in words, and as JSON."""
 
 import json
 import sys
 import textwrap
 from collections.abc import Collection
 
-from safeckpt.cli.audit.compare import Difference
-from safeckpt.cli.audit.diagnose import Verdict
-from safeckpt.cli.audit.launch import CannotAudit
+from safeckpt.audit.diagnosis.compare import Difference
+from safeckpt.audit.diagnosis.verdict import Verdict
+from safeckpt.audit.processes.launch import CannotAudit
 from safeckpt.cli.output import printable, say
 
 _MOST_NAMES = 4

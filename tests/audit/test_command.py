@@ -1,11 +1,9 @@
 """The audit from end to end: each planted fault once, sound scripts, and scripts that misbehave."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -14,40 +12,9 @@ import torch
 
 import safeckpt
 from safeckpt.cli import main
+from tests.audit.support import SCRIPTS, files_under, python
 
-SCRIPTS = Path(__file__).with_name("audit_scripts")
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def scratch(monkeypatch):
-    """Where the audit makes its directory. The path is short, since sockets go in there."""
-    with tempfile.TemporaryDirectory() as path:
-        monkeypatch.setattr(tempfile, "tempdir", path)
-        monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-        yield Path(path)
-        assert not list(Path(path).iterdir())
-
-
-@pytest.fixture
-def root(tmp_path):
-    yield tmp_path / "root"
-    assert not (tmp_path / "root").exists()
-
-
-@pytest.fixture
-def audit(tmp_path, scratch, capsys):
-    def run(*command, options=()):
-        status = main(["audit", "--json", *options, "--", *map(str, command)])
-        result = json.loads(capsys.readouterr().out)
-        assert status == {"exact": 0, "diverged": 1, "failed": 2}[result["result"]]
-        return result
-
-    return run
-
-
-def python(script, *arguments):
-    return sys.executable, SCRIPTS / f"{script}.py", *arguments
 
 
 @pytest.mark.parametrize(
@@ -81,11 +48,6 @@ def test_the_example_is_exact(audit, root):
     assert (result["result"], result["notes"]) == ("exact", []), result
 
 
-def files_under(path):
-    everything = [path, *path.rglob("*")]
-    return {each: (each.stat().st_mtime_ns, each.stat().st_size) for each in everything}
-
-
 def test_a_sound_unseeded_script_is_exact_and_leaves_its_real_root_alone(audit, tmp_path):
     """Restoring from the real root would fail, since it holds another model."""
     real, warm = tmp_path / "real", tmp_path / "warm"
@@ -117,7 +79,7 @@ def test_under_torchrun_the_rank_is_named(audit, root, monkeypatch):
 def test_a_script_that_only_saves_is_audited_through_a_shell(audit, root, tmp_path, monkeypatch):
     """The environment's own sitecustomize runs too, and what follows the script does not."""
     (tmp_path / "sitecustomize.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     wrapper = f'"$@"; touch "{tmp_path}/published"'
     result = audit("sh", "-c", wrapper, "sh", *python("bare", root, "only-saves"))
     assert (result["result"], result["saved_at"], result["last_step"]) == ("exact", 10, 20), result

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from safeckpt import rng
-from safeckpt.cli.audit.digests import ARRAYS, SCALARS, text_of
-from safeckpt.cli.audit.records import Value
+from safeckpt.audit.recording.digests import ARRAYS, SCALARS, text_of
+from safeckpt.audit.records import Value
 from safeckpt.state.registry import Registry
 
 _RATE = re.compile(r"\['param_groups'\]\[\d+\]\['lr'\]$")

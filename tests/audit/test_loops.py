@@ -18,9 +18,11 @@ from torch.utils.data import TensorDataset, dataloader
 
 import safeckpt
 from safeckpt import rng
-from safeckpt.cli.audit import recorder, report, roots, runs, session
-from safeckpt.cli.audit.recorder import CheckpointManager
-from safeckpt.cli.audit.records import VARIABLE
+from safeckpt.audit import runs
+from safeckpt.audit.recording import recorder, roots, session
+from safeckpt.audit.recording.recorder import CheckpointManager
+from safeckpt.audit.records import VARIABLE
+from safeckpt.cli import audit_report as report
 from safeckpt.data.iterator import LoaderIterator
 
 ROOT = "never-created"

@@ -1,0 +1,1 @@
+"""In the audit's own process: starts the script, and ends all that it has started."""

@@ -1,0 +1,1 @@
+"""In the script's processes: stands in for the roots, and records each step."""
