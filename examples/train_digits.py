@@ -1,9 +1,13 @@
 """Train a small CNN on handwritten digits. Stop it in any way, and run it again to resume.
 
 python examples/train_digits.py runs/digits
+
+docs/tutorial.md walks through it.
 """
 
 import argparse
+import os
+import signal
 
 import torch
 from sklearn.datasets import load_digits
@@ -31,6 +35,7 @@ def main():
     parser.add_argument("root", help="a directory or URL for the checkpoints")
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--crash-at", type=int, metavar="STEP", help="die of SIGKILL at this step")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
 
@@ -57,6 +62,9 @@ def main():
         loader=loader,
         save_every=10,  # steps; a real job would say "10min"
         keep_last=3,
+        keep_best=1,
+        monitor="accuracy",
+        mode="max",
     ) as ckpt:
         ckpt.restore()
         print(f"starting at step {ckpt.global_step}", flush=True)
@@ -68,6 +76,8 @@ def main():
                 scaler.step(optimizer)
                 scaler.update()
                 ckpt.step()
+                if ckpt.global_step == args.crash_at:
+                    os.kill(os.getpid(), signal.SIGKILL)
             scheduler.step()
 
             model.eval()
