@@ -9,7 +9,13 @@ import torch
 import safeckpt
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def run_blocks(page, names):
+    for block in re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S):
+        exec(compile(block, page, "exec"), names)
+    return names
 
 
 def run_page(page, **more):
@@ -35,9 +41,7 @@ def run_page(page, **more):
         "validate": iter([0.3, 0.1, 0.2]).__next__,
         **more,
     }
-    for block in re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S):
-        exec(compile(block, page, "exec"), names)
-    return names
+    return run_blocks(page, names)
 
 
 @pytest.fixture(autouse=True)
@@ -45,10 +49,10 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_readmes_loop_trains_and_a_second_run_has_nothing_left_to_do():
-    first, second = run_page("README.md"), run_page("README.md")
+def test_the_readmes_example_runs_by_itself_and_a_second_run_has_nothing_left_to_do():
+    first, second = run_blocks("README.md", {}), run_blocks("README.md", {})
     assert first["ckpt"].global_step == second["ckpt"].global_step == 20
-    assert torch.equal(first["model"][0].weight, second["model"][0].weight)
+    assert torch.equal(first["model"].weight, second["model"].weight)
 
 
 def test_the_api_page_keeps_and_finds_the_best():
@@ -79,16 +83,33 @@ def test_the_format_page_is_enough_to_read_a_checkpoint():
     assert arrays["weight"] == ("F32", [3_000_000], weight.numpy().tobytes())
 
 
-def test_every_error_and_warning_has_its_remedy():
+def remedies(name):
+    """What docs/errors.md tells the reader to do about this error or warning."""
     page = (ROOT / "docs/errors.md").read_text()
-    assert [name for name in safeckpt.__all__ if name.endswith(("Error", "Warning"))] == [
-        name for name in safeckpt.__all__ if name.endswith(("Error", "Warning")) and name in page
-    ]
+    sections = dict(re.findall(r"^## (\w+).*\n((?s:.*?))(?=^## |\Z)", page, re.M))
+    section = sections["Warnings" if name.endswith("Warning") else name]
+    table = [row.strip("|").split("|") for row in re.findall(r"^\|.*", section, re.M)]
+    if not table:
+        return re.findall(r"\*\*Remedy:\*\*((?s:.*))", section)
+    heading, _, *rows = table
+    assert heading[-1].strip() == "remedy" and {len(row) for row in rows} == {len(heading)}
+    if name.endswith("Warning") and name != "CheckpointWarning":  # the base has all the rows
+        rows = [row for row in rows if f"`{name}`" in row[0]]
+    return [row[-1] for row in rows]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n for n in safeckpt.__all__ if n.endswith(("Error", "Warning")) and n != "CheckpointError"],
+)
+def test_every_error_and_warning_has_its_remedy(name):
+    assert remedies(name)
+    assert all(len(remedy.split()) >= 2 for remedy in remedies(name))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    assert page.parent == ROOT or f"docs/{page.name}" in (ROOT / "README.md").read_text()
+    assert page.parent == ROOT or f"({page.relative_to(ROOT)})" in (ROOT / "README.md").read_text()
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target

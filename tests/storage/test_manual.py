@@ -25,8 +25,8 @@ def test_the_example_resumes_from_a_bucket(place, tmp_path, monkeypatch, capsys)
 
 
 def test_the_guarantees_name_real_tests():
-    text = (REPOSITORY / "docs/guarantees.md").read_text()
-    named = re.findall(r"`([\w/]+\.py)(?:::(\w+))?`", text)
+    text = (REPOSITORY / "docs/contributing/testing.md").read_text()
+    named = re.findall(r"`([\w/]+\.py)(?:::(\w+))?`", text.split("behind the guarantees")[1])
     assert len(named) > 30
     for file, test in named:
         source = (REPOSITORY / "tests" / file).read_text()

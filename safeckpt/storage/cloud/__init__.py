@@ -1,1 +1,1 @@
-"""Stores behind fsspec URLs. No module here imports a cloud client."""
+"""Stores behind fsspec URLs. A cloud's client is imported only when one of its URLs is opened."""
