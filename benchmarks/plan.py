@@ -86,7 +86,7 @@ def on_rank(rank, pipes, root, options):
         shard = DTensor.from_local(torch.rand(2, 4), mesh, [Shard(0)])
         model[f"layer_{index}_attention_weight"] = torch.nn.Parameter(shard)
     group = Simulated(rank, options.ranks, pipes[rank], root)
-    with mock.patch("safeckpt.manager.join", return_value=group):
+    with mock.patch("safeckpt.engine.checkpointer.join", return_value=group):
         ckpt = safeckpt.CheckpointManager(root, model=model)
     who = "any other rank" if rank else "the coordinator"
     rows = [

@@ -20,12 +20,14 @@ from safeckpt.errors import (
 from safeckpt.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from safeckpt.callbacks import Callback
     from safeckpt.checkpoint import Checkpoint, checkpoints, open_checkpoint
     from safeckpt.data.loader import DataLoader
     from safeckpt.files import load, load_weights, save
     from safeckpt.manager import CheckpointManager
 
 __all__ = [
+    "Callback",
     "Checkpoint",
     "CheckpointError",
     "CheckpointManager",
@@ -50,6 +52,7 @@ __all__ = [
 
 # Imported on first use, so that listing and verifying do not wait for torch.
 _HOMES = {
+    "Callback": "callbacks",
     "Checkpoint": "checkpoint",
     "CheckpointManager": "manager",
     "DataLoader": "data.loader",

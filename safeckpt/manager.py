@@ -1,46 +1,44 @@
-"""The manager: it composes the state, the policies and the engine."""
+"""The manager: it decides when its checkpointer saves, and tells the callbacks."""
 
-import contextlib
+import enum
 import logging
 import math
-import os
 import time
-import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
+from signal import Signals
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
-from safeckpt.catalog import Catalog, parse_which
-from safeckpt.checkpoint import Checkpoint, locate
+from safeckpt import hooks
+from safeckpt.callbacks import Callback, Dispatcher
+from safeckpt.checkpoint import Checkpoint
 from safeckpt.distributed.group import Pulse
-from safeckpt.distributed.ranks import join
 from safeckpt.engine import arguments
-from safeckpt.engine.background import Background
-from safeckpt.engine.buffers import Buffers
-from safeckpt.engine.history import History
-from safeckpt.engine.resume import restore_from_root, restore_named
-from safeckpt.engine.save import Saver
-from safeckpt.engine.writer import Writer
-from safeckpt.errors import CheckpointNotFoundError, MismatchError
-from safeckpt.format.collector import collector_paused
-from safeckpt.format.stored import Stored
-from safeckpt.format.tree import TreeEncoder
+from safeckpt.engine.checkpointer import Capture, Checkpointer
+from safeckpt.engine.rehearsal import Rehearsal
+from safeckpt.errors import warn
+from safeckpt.interrupts import uninterrupted
 from safeckpt.policy.retention import Retention
 from safeckpt.policy.save_every import Schedule
-from safeckpt.progress import human_size
 from safeckpt.signals.handlers import SignalWatch
 from safeckpt.state.config import Config
-from safeckpt.state.objects.loader import LoaderAdapter
-from safeckpt.state.registry import Registry
-from safeckpt.state.restore import Restore
-from safeckpt.state.snapshot import Snapshot, take_snapshot
-from safeckpt.storage import Location, Options, resolve
-from safeckpt.storage.base import split
-from safeckpt.storage.root import Root
+from safeckpt.storage import Location, Options
 
 _log = logging.getLogger("safeckpt")
+
+
+class _Phase(enum.Enum):
+    #: A step has only the schedule and the signals to look at.
+    ROUTINE = enum.auto()
+    #: It may also have to claim the root, rehearse, hear other ranks or finish a background save.
+    WATCHFUL = enum.auto()
+    #: A callback is running, in the middle of one of our calls.
+    CALLBACK = enum.auto()
+
+
+_ROUTINE = _Phase.ROUTINE  # step() is quicker without the look-up
 
 
 class CheckpointManager:
@@ -74,9 +72,10 @@ class CheckpointManager:
         storage_options: Options = None,
         process_group: Any = None,
         progress: bool | None = None,
+        callbacks: Callback | Iterable[Callback] | None = (),
     ) -> None:
-        self._root, self._storage_options = Root(*resolve(root, storage_options)), storage_options
         self._schedule, self._signals = Schedule(save_every), SignalWatch(signals)
+        self._callbacks = Dispatcher(callbacks)
         retention = Retention(
             keep_last=keep_last,
             keep_every=keep_every,
@@ -87,54 +86,52 @@ class CheckpointManager:
         arguments.check_flags(
             background=background, incremental=incremental, allow_nonfinite=allow_nonfinite
         )
-        self._ranking = (monitor, mode) if monitor and mode else None
-        self._config = Config(config, config_ignore)
-        self._facts = {
-            "config": TreeEncoder().encode(self._config.data, "config"),
-            "monitor": monitor,
-            "mode": mode,
-        }
         slots = dict(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler)  # noqa: C408
-        named = arguments.named_objects({**slots, "loader": loader}, objects)
+        engine = self._checkpointer = Checkpointer(
+            root,
+            arguments.named_objects({**slots, "loader": loader}, objects),
+            config=Config(config, config_ignore),
+            retention=retention,
+            incremental=incremental,
+            allow_nonfinite=allow_nonfinite,
+            storage_options=storage_options,
+            process_group=process_group,
+            progress=progress,
+        )
+        self._rehearsal = Rehearsal(engine)
+        self._in_background = background
+        self._phase = _Phase.WATCHFUL
+        #: The calls of step(): all of them, those before the script's last save() or restore(),
+        #: and those before the last such call that has succeeded.
+        self._steps = self._steps_asked = self._steps_saved = 0
+        if hooks.observer:
+            hooks.observer.on_build(self, engine.root, engine.registry, engine.group)
 
-        group = self._group = join(process_group)
-        self._registry = group.everywhere("construction", lambda: Registry(named, group.ranks))
-        #: The number of steps taken. It is saved and restored.
-        self.global_step = 0
-        me = weakref.ref(self)  # a loader may outlive its manager, and must not keep its lock
-        for each in self._registry.of(LoaderAdapter):
-            each.target._attach(
-                self._registry, group.rank, group.size, lambda: getattr(me(), "global_step", 0)
-            )
-        self._writer = Writer(self._root, retention)
-        self._saver = Saver(self._writer, group, incremental, allow_nonfinite, progress)
-        self._history = History(group)
-        self._background: Background[Checkpoint] = Background()
-        self._buffers = Buffers()
-        self._in_background, self._progress = background, progress
-        self._is_writing = False  # the root is claimed
-        self._is_routine = False  # and no other rank needs to hear of a step
-        self._has_stepped = False  # since the last save() or restore()
-        self._had_stepped = False  # before the save in flight
-        self._restored_at: int | None = None  # the optimizer steps then, if nothing was saved since
-        self._was_preempted = False
+    @property
+    def global_step(self) -> int:
+        """The number of steps taken. It is saved and restored."""
+        return self._checkpointer.step
+
+    @global_step.setter
+    def global_step(self, step: int) -> None:
+        self._checkpointer.step = step
 
     @property
     def extra(self) -> dict[Any, Any]:
         """The user's own values. They are saved and restored."""
-        values: dict[Any, Any] = self._registry.extra.target
+        values: dict[Any, Any] = self._checkpointer.registry.extra.target
         return values
 
     @extra.setter
     def extra(self, values: dict[Any, Any]) -> None:
         if not isinstance(values, dict):
             raise TypeError(f"extra must be a dict, not a {type(values).__name__}.")
-        self._registry.extra.target = values
+        self._checkpointer.registry.extra.target = values
 
     @property
     def preempted(self) -> bool:
         """True once a signal has come, so that a long validation can stop early."""
-        return self._was_preempted or bool(self._signals.received)
+        return bool(self._signals.received or self._signals.ended_by)
 
     def restore(
         self,
@@ -149,198 +146,184 @@ class CheckpointManager:
         or of another root. ``skip`` names what stays as it is now.
         """
         arguments.check_flags(new_hyperparameters=new_hyperparameters)
+        self._begin("restore()")
         self.wait()
-        group, root, skipped = self._group, self._root, arguments.skipped_names(skip)
-
-        def prepare(stored: Stored) -> Restore:
-            return Restore(
-                self._registry,
-                stored,
-                self._config,
-                rank=group.rank,
-                # Rank 0's config is the one stored. Another's may hold its own `local_rank`.
-                skip=[*skipped, "config"] if group.rank else skipped,
-                new_hyperparameters=new_hyperparameters,
-                progress=self._progress if group.rank == 0 else False,
-            )
-
-        chosen = parse_which(which)
-        source = root if chosen is not None else self._elsewhere(which)
-        group.from_first("restore()", self._writer.start)
-        stored = None
-        if chosen is None:
-            stored = restore_named(group, source.store, source.path, prepare)
-        if stored is None:
-            catalog = self._writer.catalog if str(source) == str(root) else Catalog(source)
-            request = "latest" if chosen is None else chosen
-            stored = restore_from_root(group, catalog, request, self._ranking, prepare)
-        if stored is None:
-            if chosen is None:
-                raise CheckpointNotFoundError(f"There is no checkpoint at {source}.")
-            self._writer.restored()
-            return None
-        if source.store.describe(split(stored.path)[0]) == str(root):
-            self._writer.restored()
-        checkpoint = Checkpoint(source.store, stored)
-        if "global_step" not in skipped:
-            self.global_step = checkpoint.step
-        self._has_stepped, self._restored_at = False, self._registry.gradients.steps
-        self._history.forget()
-        self._saver.trusted.clear()
-        self._schedule.restart()
-        _log.info("Restored %s", checkpoint.path)
+        if hooks.observer:
+            which = hooks.observer.before_restore(self, which)
+        reading = self._checkpointer.read(which, skip=skip, new_hyperparameters=new_hyperparameters)
+        if reading:
+            with uninterrupted():
+                self._checkpointer.apply(reading)
+                self._steps_asked = self._steps_saved = self._steps
+                self._schedule.restart()
+        checkpoint = reading.checkpoint if reading else None
+        self._notify(lambda callback: callback.on_restore(self, checkpoint))
+        self._report()
+        if hooks.observer:
+            hooks.observer.on_restore(self, checkpoint)
         return checkpoint
-
-    def _elsewhere(self, which: Any) -> Root:
-        if not isinstance(which, str | os.PathLike | Checkpoint):
-            raise TypeError(
-                f'which is {which!r}. Pass "latest", "best", a step, a Checkpoint or a path.'
-            )
-        # One store's options would be an error, or a leak, on another.
-        same_store = str(which).partition("://")[0] == str(self._root).partition("://")[0]
-        fits = same_store or self._root.is_local
-        return Root(*locate(which, self._storage_options if fits else None))
 
     def step(self) -> None:
         """Call this last in a step. It counts, and saves if that is due or a signal came."""
-        self.global_step = step = self.global_step + 1
-        self._has_stepped = True
-        schedule = self._schedule
+        if self._phase is not _ROUTINE:
+            self._begin("step()")
+        engine, schedule = self._checkpointer, self._schedule
+        engine.step += 1
+        self._steps += 1
         if (
-            not self._is_routine
+            self._phase is not _ROUTINE
             or self._signals.received
-            or self._background.failure is not None
-            or (schedule.steps and not step % schedule.steps)
+            or (schedule.steps and not engine.step % schedule.steps)
             or (schedule.deadline < math.inf and time.monotonic() >= schedule.deadline)
         ):
             self._attend()
 
     def _attend(self) -> None:
-        self._claim()
-        pulse, every = self._group.pulse(self._pulse()), self._schedule.steps
-        if pulse.save_has_failed:
-            self._group.pulse_now(pulse)
-            self.wait()
-        if pulse.signal or pulse.save_is_due or (every and not self.global_step % every):
+        self._phase = _Phase.WATCHFUL
+        engine, rehearsal, every = self._checkpointer, self._rehearsal, self._schedule.steps
+        engine.claim()
+        if rehearsal.is_over:
+            pulse = engine.group.pulse(self._pulse())
+        else:
+            rehearsal.step(will_save=self._schedule.is_set or self._signals.in_block)
+            pulse = engine.group.pulse_now(self._pulse())
+        if pulse.save_has_ended:
+            pulse = engine.group.pulse_now(self._pulse())
+            self._finish_background()
+        if pulse.signal or pulse.save_is_due or (every and not engine.step % every):
             self._save(None, None, in_background=self._in_background)
+        self._report()
+        if hooks.observer:
+            hooks.observer.on_step(self)
+        elif rehearsal.is_over and engine.group.size == 1 and not engine.background.in_flight:
+            self._phase = _Phase.ROUTINE
 
     def _pulse(self) -> Pulse:
         due = time.monotonic() >= self._schedule.deadline
-        return Pulse(self._signals.received, due, self._background.failure is not None)
+        return Pulse(self._signals.received, due, self._checkpointer.background.outcome is not None)
 
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None
     ) -> Checkpoint:
         """Save now, and return once the checkpoint is durable. ``step`` sets ``global_step``."""
-        checkpoint = self._save(step, metrics, in_background=False).result()
-        self._has_stepped = False
-        return checkpoint
+        return self._save_as_asked("save()", step, metrics, in_background=False).result()
 
     def async_save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None
     ) -> "Future[Checkpoint]":
         """Like ``save``, but return as soon as the state is copied. One is in flight at a time."""
-        future = self._save(step, metrics, in_background=True)
-        self._has_stepped = False
+        return self._save_as_asked("async_save()", step, metrics, in_background=True)
+
+    def _save_as_asked(
+        self, call: str, step: int | None, metrics: Mapping[str, Any] | None, *, in_background: bool
+    ) -> "Future[Checkpoint]":
+        self._begin(call)
+        self._finish_background()
+        self._steps_asked = self._steps
+        future = self._save(step, metrics, in_background=in_background)
+        self._report()
+        if hooks.observer:
+            hooks.observer.on_save_call(self)
         return future
 
     def _save(
         self, step: int | None, metrics: Mapping[str, Any] | None, *, in_background: bool
     ) -> "Future[Checkpoint]":
-        started = time.perf_counter()
-        snapshot, step, facts = self._capture(step, metrics)
-        self._had_stepped, self._restored_at = self._has_stepped, None
-        if in_background and not self._signal():
-            payloads = list(snapshot.payloads.values())
-            self._group.everywhere("async_save()", lambda: self._buffers.copy(payloads))
-            stall = time.perf_counter() - started
+        """An earlier failure does not stop it: that waits for ``_report``."""
+        self._finish_background()
+        capture = self._capture(step, metrics)
+        if in_background and not signal_on_any_rank(self):
+            future = self._checkpointer.write_in_background(capture)
             self._schedule.restart()
-            return self._background.start(
-                self._group.in_background(
-                    lambda: self._write(snapshot, step, facts, started, stall)
-                )
-            )
-        future: Future[Checkpoint] = Future()
-        future.set_result(self._write(snapshot, step, facts, started))
+            return future
+        future = Future()
+        future.set_result(self._write(capture))
         self._schedule.restart()
-        if signal := self._signal():
-            self._signals.stop(signal)
+        if signal := signal_on_any_rank(self):
+            self._stop(signal)
         return future
-
-    def _signal(self) -> int:
-        """The signal that any rank has had so far, or 0."""
-        return self._group.pulse_now(self._pulse()).signal
 
     def _capture(
         self, step: int | None, metrics: Mapping[str, Any] | None, *, stopping: bool = False
-    ) -> tuple[Snapshot, int, dict[str, Any]]:
-        self.wait()
-        self._claim()
+    ) -> Capture:
+        def before() -> None:
+            if (error := self._run(lambda callback: callback.before_save(self))) is not None:
+                raise error
 
-        def capture() -> tuple[Snapshot, dict[str, Any]]:
-            tree = TreeEncoder().encode(arguments.plain_metrics(metrics), "metrics")
-            if metrics and self._ranking and self._ranking[0] not in metrics:
-                text = "The metrics %s lack the monitor %r, so this checkpoint cannot be the best."
-                _log.warning(text, list(metrics), self._ranking[0])
-            self.global_step = arguments.step_number(self.global_step if step is None else step)
-            with collector_paused():
-                snapshot = take_snapshot(self._registry, stopping=stopping)
-            loaders = self._registry.of(LoaderAdapter)
-            stepped = self._has_stepped or snapshot.optimizer_steps
-            idle = stepped and not any(each.target._iterated for each in loaders)
-            self._history.check_setup(snapshot, [each.name for each in loaders if idle])
-            return snapshot, {**self._facts, "metrics": tree}
+        has_stepped = self._steps != self._steps_saved
+        return self._checkpointer.capture(
+            step, metrics, before=before, has_stepped=has_stepped, stopping=stopping
+        )
 
-        snapshot, facts = self._group.everywhere("save()", capture)
-        return snapshot, self._group.agree("save()", lambda: self.global_step, _one_step), facts
+    def _write(self, capture: Capture) -> Checkpoint:
+        try:
+            checkpoint = self._checkpointer.write(capture)
+        except Exception:  # which stands for both
+            if (earlier := self._checkpointer.background.take_failure()) is not None:
+                _log.error("The background save before this one failed too.", exc_info=earlier)
+            raise
+        self._saved(checkpoint)
+        return checkpoint
 
-    def _write(
-        self,
-        snapshot: Snapshot,
-        step: int,
-        facts: dict[str, Any],
-        started: float,
-        stall: float | None = None,
-    ) -> Checkpoint:
-        stored = self._saver.save(snapshot, step, facts)
-        self._history.record(snapshot, step)
-        seconds = time.perf_counter() - started
-        if self._group.rank == 0:
-            size, stall = human_size(stored.summary.size), seconds if stall is None else stall
-            _log.info("Saved %s: %s in %.2f s, stall %.2f s", stored.location, size, seconds, stall)
-        return Checkpoint(self._root.store, stored)
+    def _finish_background(self) -> None:
+        if checkpoint := self._checkpointer.background.finish():
+            self._saved(checkpoint)
 
-    def _claim(self) -> None:
-        if not self._is_writing:
-            self._group.from_first("the first step() or save()", self._writer.claim)
-            self._registry.watch()
-            self._is_writing, self._is_routine = True, self._group.size == 1
+    def _saved(self, checkpoint: Checkpoint) -> None:
+        self._steps_saved = self._steps_asked
+        self._notify(lambda callback: callback.on_save(self, checkpoint))
+
+    def _report(self) -> None:
+        """Raise what went wrong on the side, now that this call's own work is done."""
+        try:
+            self._callbacks.raise_kept()
+        finally:
+            if (failure := self._checkpointer.background.take_failure()) is not None:
+                raise failure
+
+    def _stop(self, signal: int) -> NoReturn:
+        """The state is saved. The signal may have come to another rank only."""
+        self._signals.received = self._signals.received or signal
+        self._notify(lambda callback: callback.on_preempt(self, Signals(signal)))
+        # Not raised, since a scheduler requeues the job by its exit status.
+        if (failure := self._checkpointer.background.take_failure()) is not None:
+            warn(f"A background save failed before the preemption: {failure!r}")
+        self._report()
+        self._signals.stop(signal)
+
+    def _begin(self, call: str) -> None:
+        if self._phase is _Phase.CALLBACK:
+            raise RuntimeError(
+                f"A callback called {call} on its own manager, which is in the middle of another "
+                "call. Set a flag in the callback, and make the call from the loop."
+            )
+        self._phase = _Phase.WATCHFUL
+
+    def _run(self, call: Callable[[Callback], object]) -> Exception | None:
+        try:
+            self._phase = _Phase.CALLBACK
+            return self._callbacks.run(call)
+        finally:
+            self._phase = _Phase.WATCHFUL
+
+    def _notify(self, call: Callable[[Callback], object]) -> None:
+        self._callbacks.keep(self._run(call))
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure if it had one."""
-        try:
-            self._background.wait()
-        except Exception:
-            self._has_stepped |= self._had_stepped  # those steps are not saved after all
-            raise
+        if self._phase is not _Phase.CALLBACK and not self._checkpointer.background.is_this_thread:
+            self._finish_background()
+            self._report()
 
     def close(self) -> None:
         """Wait for the save in flight, then free the lock and the buffers."""
-        try:
-            self.wait()
-        finally:
-            self._release()
-
-    def _release(self) -> None:
-        self._writer.release()
-        self._registry.gradients.unwatch()
-        self._buffers = Buffers()
-        self._is_writing = self._is_routine = False
-        self._group.close()
+        self._begin("close()")
+        self._finish_background()
+        self._checkpointer.release()
+        self._report()
 
     def __enter__(self) -> "CheckpointManager":
         self._signals.install()
-        self._was_preempted = False
         return self
 
     def __exit__(
@@ -352,40 +335,52 @@ class CheckpointManager:
         signals = self._signals
         try:
             try:
-                signal = self._leave(error)
+                self._leave(error)
             finally:
                 signals.uninstall()
-            if error is None and (signal := signal or signals.received):
-                signals.stop(signal)
-        finally:  # outside the block a signal stops nothing
-            self._was_preempted, signals.received = bool(signals.received), 0
+            if error is None and signals.received:  # it came after the last look
+                self._stop(signals.received)
+        finally:
+            signals.end_block()
 
-    def _leave(self, error: BaseException | None) -> int:
-        """Close, after the last save if one is needed. Returns any signal that is still pending."""
-        if isinstance(error, KeyboardInterrupt) and self._background.failure is None:
-            self._background.abandon()  # the user will not wait
-            self._release()
-            return 0
-        with contextlib.closing(self):
-            if error is not None:  # the state may be in the middle of a step
-                return 0
-            self.wait()
-            # Saving a state that was only restored, such as the best, would roll the run back.
-            is_restored = self._restored_at == self._registry.gradients.steps
-            if (self._signal() and not is_restored) or self._has_stepped:
-                started = time.perf_counter()
-                snapshot, step, facts = self._capture(None, None, stopping=True)
-                if not self._history.is_saved(snapshot, step):
-                    self._write(snapshot, step, facts, started)
-                self._has_stepped = False
-            return self._signal()
+    def _leave(self, error: BaseException | None) -> None:
+        """Close, after the last save. An error means none, as the state may be in mid-step."""
+        engine, self._phase = self._checkpointer, _Phase.WATCHFUL
+        is_second_ctrl_c = isinstance(error, KeyboardInterrupt) and self._signals.received
+        try:
+            if error is None:
+                self._save_last()
+            if is_second_ctrl_c and engine.background.outcome is None:
+                engine.background.abandon()  # the user will not wait
+            else:
+                self.close()
+        except KeyboardInterrupt:
+            engine.background.abandon()
+            raise
+        except Exception:
+            self.close()
+            raise
+        finally:
+            engine.release()
+
+    def _save_last(self) -> None:
+        engine = self._checkpointer
+        self._finish_background()
+        # Saving a state that was only restored, such as the best, would roll the run back.
+        is_preempted = signal_on_any_rank(self) and not engine.is_as_restored
+        if (is_preempted or self._steps != self._steps_saved) and not engine.half_restored:
+            self._steps_asked = self._steps
+            capture = self._capture(None, None, stopping=True)
+            if not engine.is_saved(capture):
+                self._write(capture)
+            self._steps_saved = self._steps
+        if signal := signal_on_any_rank(self):
+            self._stop(signal)
 
 
-def _one_step(steps: list[int]) -> int:
-    for rank, step in enumerate(steps):
-        if step != steps[0]:
-            raise MismatchError(
-                f"Rank 0 is saving step {steps[0]}, and rank {rank} step {step}. Every rank must "
-                "call step() as often as the others. Nothing was saved."
-            )
-    return steps[0]
+def signal_on_any_rank(manager: CheckpointManager) -> int:
+    """The signal that any rank has had so far, or 0. For integrations: every rank must call it.
+
+    ``manager.preempted`` is this rank's alone, so it cannot decide on a collective ``save()``.
+    """
+    return manager._checkpointer.group.pulse_now(manager._pulse()).signal

@@ -80,7 +80,7 @@ class _Holdings:
             shape, mesh_shape, mesh_ranks, splits = payload.placement
             mesh = self.meshes.setdefault((mesh_shape, mesh_ranks), len(self.meshes))
             if mesh == len(coordinates):
-                coordinates.append(_coordinate(mesh_ranks.index(rank), mesh_shape))
+                coordinates.append(shards.coordinate(mesh_ranks.index(rank), mesh_shape))
             at, replica = coordinates[mesh] or (), len(self.sharded)
             self.sharded[payload.name] = Sharded.model_construct(
                 dtype=payload.dtype, shape=shape, mesh=mesh, splits=list(splits), replica=replica
@@ -179,10 +179,6 @@ def _print(payload: TensorPayload, trainable: bool | None) -> str:
     else:
         facts = (payload.shape, payload.digests)
     return checksum(repr((payload.dtype, facts, trainable)).encode())
-
-
-def _coordinate(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(index // math.prod(shape[axis + 1 :]) % n for axis, n in enumerate(shape))
 
 
 def _dealt(payloads: list[TensorPayload], rank: int, size: int) -> list[TensorPayload]:

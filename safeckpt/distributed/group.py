@@ -12,7 +12,7 @@ class Pulse(NamedTuple):
 
     signal: int
     save_is_due: int
-    save_has_failed: int
+    save_has_ended: int
 
 
 def first(results: list[T]) -> T:

@@ -1,1 +1,1 @@
-"""What the manager composes: one save, one restore, and the writer of a root."""
+"""One save or one restore, with no signals and no schedule. Start reading at checkpointer.py."""

@@ -19,39 +19,78 @@ _unsettled: "set[Background[Any]]" = set()
 
 
 class Background(Generic[T]):
+    """Ctrl-C may strike the caller anywhere, so only bare locks and assignments track the thread.
+
+    Before Python 3.13, an interrupted ``Thread.join()`` marks a running thread as ended.
+    """
+
     def __init__(self) -> None:
+        #: Whether a save has started that ``finish`` has not seen yet.
+        self.in_flight = False
+        #: That save's result or exception, once it has one.
+        self.outcome: T | BaseException | None = None
+        #: The failure of a finished save, until someone takes it.
         self.failure: BaseException | None = None
         self._thread: threading.Thread | None = None
+        self._running = threading.Lock()
 
     def start(self, work: Callable[[], T]) -> "Future[T]":
-        """Run ``work`` in a thread. The one before must have been waited for."""
+        """Run ``work`` in a thread. The one before must have been finished."""
         _register_hooks()
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
+        running, turn = threading.Lock(), threading.Lock()
+        running.acquire()
 
         def run() -> None:
+            if not turn.acquire(blocking=False):
+                return
             try:
-                result = work()
+                self.outcome = result = work()
             except BaseException as error:
-                self.failure = error
+                self.outcome = error
                 future.set_exception(error)
             else:
-                _unsettled.discard(self)
+                if self.failure is None:
+                    _unsettled.discard(self)
                 future.set_result(result)
+            finally:
+                running.release()
 
-        _unsettled.add(self)
-        self._thread = threading.Thread(target=run, name="safeckpt-save", daemon=True)
-        self._thread.start()
+        thread = threading.Thread(target=run, name="safeckpt-save", daemon=True)
+        try:
+            self._thread, self._running, self.in_flight = thread, running, True
+            _unsettled.add(self)
+            thread.start()
+        except BaseException:
+            if turn.acquire(blocking=False):  # the work has not begun, and now never will
+                running.release()
+            raise
         return future
 
-    def wait(self) -> None:
-        """Wait for the save in flight, and raise its failure, once."""
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
-        failure, self.failure, self._thread = self.failure, None, None
-        _unsettled.discard(self)
-        if failure is not None:
-            raise failure
+    @property
+    def is_this_thread(self) -> bool:
+        """True in a done-callback of the future."""
+        return self._thread is threading.current_thread()
+
+    def finish(self) -> T | None:
+        """Wait for the save in flight. Gives its result once; an exception goes to ``failure``."""
+        if not self.is_this_thread:
+            with self._running:
+                pass
+        outcome = self.outcome
+        if isinstance(outcome, BaseException):
+            outcome.__context__ = outcome.__context__ or self.failure
+            self.failure, outcome = outcome, None
+        self.outcome, self.in_flight = None, False
+        return outcome
+
+    def take_failure(self) -> BaseException | None:
+        """Whoever takes it must report it."""
+        if not self.in_flight:
+            _unsettled.discard(self)
+        failure, self.failure = self.failure, None
+        return failure
 
     def abandon(self) -> None:
         """Let the process exit without the save in flight."""
@@ -70,9 +109,8 @@ def _register_hooks() -> None:
 def _settle() -> None:
     failed = False
     for background in list(_unsettled):
-        try:
-            background.wait()
-        except Exception as error:
+        background.finish()
+        if (error := background.take_failure()) is not None:
             print("safeckpt: a background save failed, and nothing raised it:", file=sys.stderr)
             traceback.print_exception(error)
             failed = True

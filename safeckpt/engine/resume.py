@@ -1,8 +1,9 @@
-"""One restore: choose a checkpoint, fall back past corrupt ones, and agree on it across ranks."""
+"""Finding what to restore: fall back past corrupt checkpoints, and agree on one across ranks."""
 
 import contextlib
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 from safeckpt.catalog import Catalog, Search, open_at
 from safeckpt.distributed.group import Group
@@ -14,15 +15,14 @@ from safeckpt.errors import (
     warn,
 )
 from safeckpt.format.stored import Stored
-from safeckpt.state.restore import Restore
-from safeckpt.storage.base import Store
 from safeckpt.storage.root import Name, Root
 
-Prepare = Callable[[Stored], Restore]
+T = TypeVar("T")
 
 
-def restore_named(group: Group, store: Store, path: str, prepare: Prepare) -> Stored | None:
-    """Restore the checkpoint at a path. None if the path can only be a root."""
+def read_named(group: Group, catalog: Catalog, read: Callable[[Stored], T]) -> tuple[Stored, T]:
+    """Apply ``read`` to the checkpoint at the catalog's path, or to the latest one under it."""
+    store, path = catalog.root.store, catalog.root.path
 
     def exists() -> bool:
         return open_at(store, path) is not None
@@ -32,21 +32,21 @@ def restore_named(group: Group, store: Store, path: str, prepare: Prepare) -> St
             return open_at(store, path)
         return None
 
-    if not group.from_first("restore()", exists):
-        return None
-    stored, restore = _read(group, store.describe(path), find, exists, prepare)
-    _apply(group, restore, [])
-    return stored
+    if group.from_first("restore()", exists):
+        return _read(group, store.describe(path), find, exists, read)
+    if found := read_first_sound(group, catalog, "latest", None, read):
+        return found
+    raise CheckpointNotFoundError(f"There is no checkpoint at {catalog.root}.")
 
 
-def restore_from_root(
+def read_first_sound(
     group: Group,
     catalog: Catalog,
     which: str | int,
     ranking: tuple[str, str] | None,
-    prepare: Prepare,
-) -> Stored | None:
-    """Restore the first sound checkpoint for a request. None if ``"latest"`` finds none."""
+    read: Callable[[Stored], T],
+) -> tuple[Stored, T] | None:
+    """Apply ``read`` to the first sound checkpoint for a request. None if there is no latest."""
     root, search = catalog.root, Search(catalog, which, ranking)
     opened: dict[Name, Stored] = {}
 
@@ -64,13 +64,16 @@ def restore_from_root(
         try:
             find = functools.partial(_open, root, name, opened.pop(name, None))
             exists = functools.partial(root.is_committed, name)
-            stored, restore = _read(group, str(root), find, exists, prepare)
+            result = _read(group, str(root), find, exists, read)
         except CorruptCheckpointError as error:
             group.from_first("restore()", functools.partial(catalog.reject, name, error))
             continue
-        _apply(group, restore, passed)
         catalog.distrusted.discard(name)
-        return stored
+        for message in passed:
+            group.everywhere(
+                "restore()", functools.partial(warn, message, CorruptCheckpointWarning)
+            )
+        return result
 
 
 def _open(root: Root, name: Name, opened: Stored | None) -> Stored | None:
@@ -84,14 +87,14 @@ def _read(
     where: str,
     find: Callable[[], Stored | None],
     exists: Callable[[], bool],
-    prepare: Prepare,
-) -> tuple[Stored, Restore]:
+    read: Callable[[Stored], T],
+) -> tuple[Stored, T]:
     """Read on every rank what rank 0 has found. If some find nothing, rank 0 looks again."""
-    found: list[tuple[Stored, Restore]] = []
+    found: list[tuple[Stored, T]] = []
 
-    def read() -> bool:
+    def attempt() -> bool:
         if stored := find():
-            found.append((stored, prepare(stored)))
+            found.append((stored, read(stored)))
         return bool(found)
 
     def judge(seen: list[bool]) -> None:
@@ -101,7 +104,7 @@ def _read(
             raise unshared_root(where, seen.index(False))
         raise CorruptCheckpointError(f"A checkpoint at {where} was deleted while it was read.")
 
-    group.agree("restore()", read, judge)
+    group.agree("restore()", attempt, judge)
     return found[0]
 
 
@@ -117,13 +120,3 @@ def _is_empty(group: Group, root: Root) -> bool:
         return not any(found)
 
     return group.agree("restore()", latest, judge)
-
-
-def _apply(group: Group, restore: Restore, passed: list[str]) -> None:
-    def warn_all() -> None:  # first, in case warnings are errors
-        for message in passed:
-            warn(message, CorruptCheckpointWarning)
-        restore.warn()
-
-    group.everywhere("restore()", warn_all)
-    group.everywhere("restore()", restore.apply)

@@ -26,7 +26,7 @@ class Attempt(NamedTuple):
 
 class Writer:
     def __init__(self, root: Root, retention: Retention) -> None:
-        self.root, self.catalog, self._retention = root, Catalog(root), retention
+        self.root, self.catalog, self.retention = root, Catalog(root), retention
         self._identity: tuple[int, str] | None = None
         self._saves = 0
         self._found_empty = self._has_restored = False
@@ -112,9 +112,9 @@ class Writer:
 
     def _tidy(self, latest: Name, committed: list[Name], others: list[Name]) -> None:
         self._sweep([name for name in others if name < latest])
-        if self._retention.deletes and latest in committed:
-            candidates = self.catalog.candidates(committed, self._retention.needs_metrics)
-            expired = {candidate.name for candidate in self._retention.expired(candidates)}
+        if self.retention.deletes and latest in committed:
+            candidates = self.catalog.candidates(committed, self.retention.needs_metrics)
+            expired = {candidate.name for candidate in self.retention.expired(candidates)}
             names = [name for name in committed if str(name) in expired]
             self._delete([name for name in names if not self.catalog.is_newer_format(name)])
 

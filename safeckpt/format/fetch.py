@@ -9,6 +9,7 @@ from safeckpt.format import memory, shards
 from safeckpt.format.collector import collector_paused
 from safeckpt.format.reader import Read, check_files, read_all
 from safeckpt.format.stored import Piece, View
+from safeckpt.format.tree import references
 from safeckpt.progress import progress_bar
 
 _STAGE_BYTES = 64 << 20
@@ -18,7 +19,10 @@ def fetch(
     view: View, names: Iterable[str], boxes: Mapping[str, shards.Box], progress: bool | None
 ) -> dict[str, torch.Tensor]:
     """Read and verify arrays. Of those in ``boxes``, only the chunks that the block touches."""
-    found = {name: list(view.pieces(name, boxes.get(name))) for name in names}
+    ahead, wanted = view.stored.read_ahead, dict.fromkeys(names)
+    keys = [(name, _part(view, name, boxes.get(name))) for name in wanted] if ahead else []
+    taken = {key[0]: ahead.pop(key) for key in keys if key in ahead}
+    found = {name: list(view.pieces(name, boxes.get(name))) for name in wanted if name not in taken}
     check_files(
         piece.part.files[chunk.file]
         for pieces in found.values()
@@ -29,7 +33,19 @@ def fetch(
     with progress_bar("Loading", sum(t.nbytes for t in tensors.values()), progress) as advance:
         read_all(reads, advance)
         _read_staged(staged, tensors, advance)
-    return tensors
+    return tensors | taken
+
+
+def read_ahead(view: View, boxes: Mapping[str, shards.Box], progress: bool | None) -> None:
+    """Read and verify a view's arrays, and keep them for the next ``fetch`` of the same blocks."""
+    names = references([[item.state, item.notes] for item in view.objects.values()])
+    for name, tensor in fetch(view, names, boxes, progress).items():
+        view.stored.read_ahead[name, _part(view, name, boxes.get(name))] = tensor
+
+
+def _part(view: View, name: str, box: shards.Box | None) -> shards.Box | None:
+    """None for the whole array, however that was asked for."""
+    return None if box is None or box == shards.whole(view.array(name).shape) else box
 
 
 @collector_paused()

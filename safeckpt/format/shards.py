@@ -33,6 +33,11 @@ def overlap(a: Box, b: Box) -> Box:
     return tuple(range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in pairs)
 
 
+def coordinate(index: int, mesh_shape: Sequence[int]) -> tuple[int, ...]:
+    """Where the rank at a row-major index lies in a mesh."""
+    return tuple(index // math.prod(mesh_shape[at + 1 :]) % n for at, n in enumerate(mesh_shape))
+
+
 def box_at(
     shape: Sequence[int], mesh_shape: Sequence[int], splits: Splits, coordinate: Sequence[int]
 ) -> Box:

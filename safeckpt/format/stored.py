@@ -64,6 +64,8 @@ class Stored:
         self.source, self.path = source, path
         self.location = source.describe(path)
         self._ranks: dict[int, Part] = {}
+        #: Arrays that were read and verified ahead, by name and block. A read takes them out.
+        self.read_ahead: dict[tuple[str, shards.Box | None], Any] = {}
         self.summary, self._size = known or self._read_summary()
         decoder = TreeDecoder(self.location)
         self.config = decoder.decode(self.summary.config)

@@ -87,6 +87,8 @@ class Retention:
         self.monitor = monitor
         self.mode = mode
         self.deletes = bool(self._rules)
+        #: How many checkpoints it may keep at once, besides the growing number of ``keep_every``.
+        self.most_kept = int(keep_last or 1) + int(keep_best or 0)
         self.needs_metrics = keep_best is not None
 
     def expired(self, candidates: Sequence[Candidate]) -> list[Candidate]:

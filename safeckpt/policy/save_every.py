@@ -27,6 +27,7 @@ class Schedule:
 
     def __init__(self, save_every: int | str | timedelta | None) -> None:
         self.steps, self._seconds = _parse(save_every)
+        self.is_set = save_every is not None
         self.deadline = math.inf
         self.restart()
 

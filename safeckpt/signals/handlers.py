@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import logging
 import os
 import signal
 import threading
@@ -11,10 +10,8 @@ from numbers import Integral
 from types import FrameType
 from typing import Any, NoReturn
 
-from safeckpt.errors import Preempted
+from safeckpt.errors import Preempted, warn
 from safeckpt.signals import workers
-
-_log = logging.getLogger("safeckpt")
 
 # No handler can put these off until the end of a step, and SIGCHLD comes with every epoch.
 _UNFIT = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT", "SIGCHLD")
@@ -33,6 +30,9 @@ class SignalWatch:
         self._interrupted = False
         self._stopped = False
         self.received = 0
+        self.in_block = False
+        #: What ``received`` was when the last block ended.
+        self.ended_by = 0
 
     def install(self) -> None:
         """Take the signals over, and forget any that came before."""
@@ -42,6 +42,7 @@ class SignalWatch:
             )
         numbers = self._numbers()
         self.received, self._interrupted, self._stopped = 0, False, False
+        self.in_block, self.ended_by = True, 0
         self._earlier = {number: signal.getsignal(number) for number in numbers}
         if not numbers:
             return
@@ -60,6 +61,10 @@ class SignalWatch:
         if self.received:
             self._prepare_exit()
         _tell_workers()
+
+    def end_block(self) -> None:
+        """Outside the block a signal stops nothing."""
+        self.in_block, self.ended_by, self.received = False, self.received, 0
 
     def stop(self, signum: int) -> NoReturn:
         """End the run after its last save. The signal may have come to another rank only."""
@@ -84,7 +89,12 @@ class SignalWatch:
                 )
             return self._chosen
         if not on_main_thread:
-            _log.info("Not on the main thread, so a signal will not lead to a save.")
+            warn(
+                f"This `with` block is on the thread {threading.current_thread().name!r}, and "
+                "Python handles signals on the main thread only, so SIGTERM will end the run "
+                "without a save. Train on the main thread, or rely on save_every and pass "
+                "signals=None."
+            )
             return []
         # Ignored is what nohup asks for. None is a handler set in C, which cannot be put back.
         return [

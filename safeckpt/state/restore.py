@@ -13,6 +13,7 @@ from safeckpt.format.single import StoredFile
 from safeckpt.format.stored import Stored, View
 from safeckpt.format.tree import children
 from safeckpt.format.values import Target, decoder_for, exists
+from safeckpt.interrupts import uninterrupted
 from safeckpt.state import dtensor
 from safeckpt.state.base import Action, Adapter, Restoring, Saved
 from safeckpt.state.config import Config
@@ -79,7 +80,7 @@ class Restore:
             for key, node in children(nodes[adapter.name][0]).items():
                 if key.endswith(adapter.device_keys):
                     saved.state[key] = decoder.decode(node, self._place)
-            with self._blaming(adapter, _UNCHANGED):
+            with uninterrupted(), self._blaming(adapter, _UNCHANGED):
                 self._actions.append((adapter, adapter.check(saved, self._restoring)))
         self._refuse(self._restoring.problems)
 
@@ -103,7 +104,7 @@ class Restore:
         targets: dict[str, Target] = {}
         for adapter in adapters:
             outline = Saved(*map(view.outline, nodes[adapter.name]))
-            with self._blaming(adapter, _UNCHANGED):
+            with uninterrupted(), self._blaming(adapter, _UNCHANGED):
                 targets = dtensor.targets(adapter.counterparts(outline)) | targets
         return targets
 

@@ -31,7 +31,7 @@ class Snapshot:
 
 
 def take_snapshot(registry: Registry, *, stopping: bool = False) -> Snapshot:
-    registry.settle()
+    """With ``stopping``, training is over. This changes nothing."""
     for loader in registry.of(LoaderAdapter):
         loader.stopping = stopping
     with rng.preserved() as random_state:  # someone's state_dict() may draw from it

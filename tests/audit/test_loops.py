@@ -179,7 +179,9 @@ def validates_in_another_order():
 def restores_if_there_is_something():
     model, _ = parts()
     ckpt = CheckpointManager(ROOT, model=model)
-    if ckpt._root.names():  # as with safeckpt.checkpoints, which only a real run diverts
+    if (
+        ckpt._checkpointer.root.names()
+    ):  # as with safeckpt.checkpoints, which only a real run diverts
         ckpt.restore()
     for step in range(ckpt.global_step, 100):
         learn(model, torch.randn(4, 3))

@@ -179,7 +179,7 @@ def wait_in_vain(root):
     group = dist.new_group()
     ckpt = CheckpointManager(root, model=linear(), process_group=group)
     ckpt.save(1)
-    ckpt._group._links["foreground"]._timeout = timedelta(seconds=2)
+    ckpt._checkpointer.group._links["foreground"]._timeout = timedelta(seconds=2)
     group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=1))
     if rank() == 0:
         with pytest.raises(MismatchError, match=r'(?s)came to save\(\).*process_group="local"'):

@@ -1,4 +1,3 @@
-import errno
 import subprocess
 import sys
 import threading
@@ -9,32 +8,8 @@ import torch
 
 import safeckpt
 from safeckpt import CheckpointManager
-from safeckpt.storage.local import LocalStore
 from tests.format.support import assert_identical
 from tests.format.test_codec import DTYPES, VIEWS, random_tensor
-
-
-@pytest.fixture
-def gate(monkeypatch):
-    """Holds every write back until it is set."""
-    gate, write = threading.Event(), LocalStore.write
-
-    def held(*arguments):
-        assert gate.wait(120)
-        write(*arguments)
-
-    monkeypatch.setattr(LocalStore, "write", held)
-    yield gate
-    gate.set()
-
-
-@pytest.fixture
-def full_disk(monkeypatch):
-    def fail(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(LocalStore, "write", fail)
-    return monkeypatch
 
 
 def test_the_checkpoint_holds_the_state_at_the_call(tmp_path, gate):
@@ -164,7 +139,7 @@ def test_a_gpu_snapshot_is_consistent_with_kernels_in_flight(tmp_path):
             weight.fill_(value + 1)
         assert all((weight == value).all() for weight in future.result().load("weights"))
         torch.cuda.synchronize()
-    assert manager._buffers._arena.is_pinned()
+    assert manager._checkpointer._buffers._arena.is_pinned()
 
 
 def test_steps_whose_save_failed_are_saved_at_a_clean_exit(tmp_path, full_disk):

@@ -8,7 +8,7 @@ from signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, 
 
 import pytest
 
-from safeckpt import Preempted
+from safeckpt import CheckpointWarning, Preempted
 from safeckpt.signals.handlers import SignalWatch
 
 AUTO = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2}
@@ -176,13 +176,14 @@ def test_a_handler_set_inside_the_block_is_left_alone():
     assert signal.getsignal(SIGUSR1) == signal.SIG_IGN
 
 
-def test_off_the_main_thread_auto_handles_nothing_and_named_signals_are_refused(caplog):
+def test_off_the_main_thread_auto_warns_and_named_signals_are_refused(caplog):
     def enter(signals):
         with watching(signals):
             return handlers()
 
     with caplog.at_level(logging.INFO, "safeckpt"), ThreadPoolExecutor(1) as thread:
-        assert thread.submit(enter, "auto").result() == handlers()
+        with pytest.warns(CheckpointWarning, match="SIGTERM will end the run without a save"):
+            assert thread.submit(enter, "auto").result() == handlers()
         assert "main thread" in caplog.text
         with pytest.raises(ValueError, match=r"SIGTERM.*main thread"):
             thread.submit(enter, "TERM").result()

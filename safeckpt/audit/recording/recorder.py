@@ -55,7 +55,9 @@ class CheckpointManager(manager.CheckpointManager):
         self.__track = track = self.__session.track(spelled(root, self.__options))
         super().__init__(track.path, **options)
         track.manager = self
-        track.epoch_length = self._group.from_first("construction", self.__epoch_length)
+        track.epoch_length = self._checkpointer.group.from_first(
+            "construction", self.__epoch_length
+        )
 
     def __epoch_length(self) -> int | None:
         with contextlib.suppress(TypeError, NotImplementedError):  # a stream has none
@@ -70,7 +72,7 @@ class CheckpointManager(manager.CheckpointManager):
             if stand_in is not None and own in (stand_in, stand_in.parent):
                 which = "latest"  # that checkpoint of the real root is not here
             elif not isinstance(which, Checkpoint):
-                self._storage_options = self.__options_for(str(location))
+                self._checkpointer._storage_options = self.__options_for(str(location))
         found = super().restore(which, **options)
         is_own = found is not None and Path(found.path).parent.resolve() == own.resolve()
         self.__session.asked_to_restore(self.__track, from_own_root=is_own)

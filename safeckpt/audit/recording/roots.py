@@ -58,7 +58,7 @@ def spelled(location: Location, storage_options: Options = None) -> str:
 def divert_reads(_: ModuleType) -> None:
     """So that ``checkpoints(root)`` and its like see what the manager sees."""
 
-    def diverted(location: Location, storage_options: Options = None) -> tuple[Store, str]:
+    def diverted(location: Location, storage_options: Options = None, *_: str) -> tuple[Store, str]:
         stand_in = roots().stand_in(spelled(location, storage_options))
         return _resolve(stand_in) if stand_in else _resolve(location, storage_options)
 

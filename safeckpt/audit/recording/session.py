@@ -144,7 +144,7 @@ class Session:
         save()
         leads = not self._saving
         for each in self._tracks if leads else [track]:
-            if each.manager is not None and each.manager._group.rank == 0:
+            if each.manager is not None and each.manager._checkpointer.group.rank == 0:
                 each.manager.wait()
                 copy_root(each.path, self._folder.kept / each.tally.scratch)
         if leads:
@@ -178,13 +178,13 @@ class Session:
     def _record(self, track: Track, event: str, step: int, frame: FrameType | None) -> None:
         assert track.manager is not None
         batches, track.batches, self._thread = track.batches, {}, threading.get_ident()
-        registries = [manager._registry for manager in self._managers()]
+        registries = [manager._checkpointer.registry for manager in self._managers()]
         moment = Moment(
             manager=track.index,
             event=event,
             step=step,
             batches=batches,
-            state=registered_state(track.manager._registry, track.manager.global_step),
+            state=registered_state(track.manager._checkpointer.registry, track.manager.global_step),
             live=live_state(frame, registries) if frame else {},
         )
         self._folder.append(moment)
@@ -207,7 +207,9 @@ class Session:
 
 
 def loaders_of(manager: CheckpointManager) -> dict[str, Any]:
-    targets = {name: adapter.target for name, adapter in manager._registry.adapters.items()}
+    targets = {
+        name: adapter.target for name, adapter in manager._checkpointer.registry.adapters.items()
+    }
     return {
         name: each
         for name, each in targets.items()

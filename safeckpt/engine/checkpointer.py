@@ -1,0 +1,281 @@
+"""The checkpointer: it saves or restores one run's objects when told to.
+
+Every rank makes the same calls in the same order, and a failure on one is raised on all.
+"""
+
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from safeckpt.catalog import Catalog, parse_which
+from safeckpt.checkpoint import Checkpoint, locate
+from safeckpt.distributed.ranks import join
+from safeckpt.engine import arguments
+from safeckpt.engine.background import Background
+from safeckpt.engine.buffers import Buffers
+from safeckpt.engine.choice import Chosen
+from safeckpt.engine.history import History
+from safeckpt.engine.resume import read_first_sound, read_named
+from safeckpt.engine.save import Saver
+from safeckpt.engine.writer import Writer
+from safeckpt.errors import MismatchError
+from safeckpt.format.collector import collector_paused
+from safeckpt.format.stored import Stored
+from safeckpt.format.tree import TreeEncoder
+from safeckpt.interrupts import uninterrupted
+from safeckpt.policy.retention import Retention
+from safeckpt.progress import human_size
+from safeckpt.state.config import Config
+from safeckpt.state.objects.loader import LoaderAdapter
+from safeckpt.state.registry import Registry
+from safeckpt.state.restore import Restore
+from safeckpt.state.snapshot import Snapshot, take_snapshot
+from safeckpt.storage import Location, Options, resolve
+from safeckpt.storage.base import split
+from safeckpt.storage.root import Root
+
+_log = logging.getLogger("safeckpt")
+
+
+class Capture(NamedTuple):
+    """A save before it is written. It points at the live tensors: write it before they change."""
+
+    snapshot: Snapshot
+    step: int
+    facts: dict[str, Any]  # fields of the summary
+    started: float
+
+
+class Reading(NamedTuple):
+    """A restore before it is applied: read, verified, and checked against the live objects."""
+
+    checkpoint: Checkpoint
+    restore: Restore
+    step: int
+    is_own: bool  # from this run's root
+
+
+class Checkpointer:
+    """A save is ``capture`` and then ``write``; a restore is ``read`` and then ``apply``."""
+
+    def __init__(
+        self,
+        root: Location,
+        objects: Mapping[str, Any],
+        *,
+        config: Config | None = None,
+        retention: Retention | None = None,
+        incremental: bool = False,
+        allow_nonfinite: bool = False,
+        storage_options: Options = None,
+        process_group: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.root = Root(*resolve(root, storage_options, "root"))
+        self._scheme, self._storage_options = _scheme(root), storage_options
+        self._config, self._progress = config or Config(None, ()), progress
+        self._config_tree = TreeEncoder().encode(self._config.data, "config")
+        group = self.group = join(process_group)
+        self.registry = group.everywhere("construction", lambda: Registry(objects, group.ranks))
+        #: The run's step count. It is saved and restored.
+        self.step = 0
+        me = weakref.ref(self)  # a loader may outlive this, and must not keep its lock
+        for each in self.registry.of(LoaderAdapter):
+            each.target._attach(
+                self.registry, group.rank, group.size, lambda: getattr(me(), "step", 0)
+            )
+        self.writer = Writer(self.root, retention or Retention())
+        self.saver = Saver(self.writer, group, incremental, allow_nonfinite, progress)
+        self.background: Background[Checkpoint] = Background()
+        self._history, self._buffers = History(group), Buffers()
+        self._has_claimed = False
+        #: The checkpoint whose restore was interrupted, so that the objects mix two states.
+        self.half_restored: str | None = None
+        self._restored_at: int | None = None  # the optimizer steps then, if nothing was saved since
+
+    # Restoring.
+
+    def read(
+        self, which: Any = "latest", *, skip: Any = (), new_hyperparameters: bool = False
+    ) -> Reading | None:
+        """Changes no live object. None only for the latest of a root that has none."""
+        group, writer, skipped = self.group, self.writer, arguments.skipped_names(skip)
+
+        def prepare(stored: Stored) -> Restore:
+            return Restore(
+                self.registry,
+                stored,
+                self._config,
+                rank=group.rank,
+                # Rank 0's config is the one stored. Another's may hold its own `local_rank`.
+                skip=[*skipped, "config"] if group.rank else skipped,
+                new_hyperparameters=new_hyperparameters,
+                progress=self._progress if group.rank == 0 else False,
+            )
+
+        request = parse_which(which)
+        source = self.root if request is not None else self._elsewhere(which)
+        catalog = writer.catalog if str(source) == str(self.root) else Catalog(source)
+        group.from_first("restore()", writer.start)
+        if isinstance(which, Chosen):
+            stored = which.stored
+            restore = group.everywhere("restore()", lambda: prepare(which.stored))
+            writer.catalog.distrusted |= which.passed_over
+        elif request is None:
+            stored, restore = read_named(group, catalog, prepare)
+        elif found := read_first_sound(group, catalog, request, self._ranking(), prepare):
+            stored, restore = found
+        else:
+            writer.restored()
+            return None
+        stored.read_ahead.clear()
+        group.everywhere("restore()", restore.warn)  # now, in case warnings are errors
+        checkpoint = Checkpoint(source.store, stored)
+        step = self.step if "global_step" in skipped else checkpoint.step
+        is_own = source.store.describe(split(stored.path)[0]) == str(self.root)
+        return Reading(checkpoint, restore, step, is_own)
+
+    def apply(self, reading: Reading) -> None:
+        earlier, self.half_restored = self.half_restored, reading.checkpoint.path
+        try:
+            self.group.everywhere("restore()", reading.restore.apply)
+        except Exception:  # it says what was changed
+            self.half_restored = earlier
+            raise
+        if reading.is_own:
+            self.writer.restored()
+        self._history.forget()
+        self.saver.trusted.clear()
+        self.step, self._restored_at = reading.step, self.registry.gradients.steps
+        _log.info("Restored %s", self.half_restored)
+        self.half_restored = None
+
+    @property
+    def is_as_restored(self) -> bool:
+        """Whether no optimizer has stepped, and nothing was saved, since a restore."""
+        return self._restored_at == self.registry.gradients.steps
+
+    def _elsewhere(self, which: Any) -> Root:
+        if not isinstance(which, str | os.PathLike | Checkpoint):
+            raise TypeError(
+                f'which is {which!r}. Pass "latest", "best", a step, a Checkpoint or a path.'
+            )
+        # One store's options would be an error, or a leak, on another.
+        fits = not self._scheme or _scheme(which) in (self._scheme, _scheme(self.root))
+        return Root(*locate(which, self._storage_options if fits else None))
+
+    def _ranking(self) -> tuple[str, str] | None:
+        monitor, mode = self.writer.retention.monitor, self.writer.retention.mode
+        return (monitor, mode) if monitor and mode else None
+
+    # Saving.
+
+    def claim(self) -> None:
+        """Become the root's writer. Raises if the live state must not go there."""
+        if self.half_restored:
+            raise MismatchError(
+                f"The restore of {self.half_restored} was interrupted, so some objects hold its "
+                "state and others do not. Call restore() again. Nothing was saved."
+            )
+        if not self._has_claimed:
+            self.group.from_first("the first step() or save()", self.writer.claim)
+            self.registry.watch()
+            self._has_claimed = True
+
+    def capture(
+        self,
+        step: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        before: Callable[[], object] = object,
+        has_stepped: bool = False,
+        stopping: bool = False,
+    ) -> Capture:
+        """``before`` runs once the arguments are checked. With ``stopping``, training is over."""
+        assert not self.background.in_flight
+        started, retention = time.perf_counter(), self.writer.retention
+        self.claim()
+
+        def capture() -> tuple[Snapshot, dict[str, Any]]:
+            facts = {
+                "metrics": TreeEncoder().encode(arguments.plain_metrics(metrics), "metrics"),
+                "config": self._config_tree,
+                "monitor": retention.monitor,
+                "mode": retention.mode,
+            }
+            if metrics and retention.monitor and retention.monitor not in metrics:
+                text = "The metrics %s lack the monitor %r, so this checkpoint cannot be the best."
+                _log.warning(text, list(metrics), retention.monitor)
+            self.step = arguments.step_number(self.step if step is None else step)
+            with uninterrupted():
+                self.registry.settle()
+            before()
+            snapshot = self.snapshot(stopping=stopping)
+            loaders = self.registry.of(LoaderAdapter)
+            stepped = has_stepped or snapshot.optimizer_steps
+            idle = stepped and not any(each.target._iterated for each in loaders)
+            self._history.check_setup(snapshot, [each.name for each in loaders if idle])
+            return snapshot, facts
+
+        snapshot, facts = self.group.everywhere("save()", capture)
+        agreed = self.group.agree("save()", lambda: arguments.step_number(self.step), _one_step)
+        self._restored_at = None
+        return Capture(snapshot, agreed, facts, started)
+
+    def snapshot(self, *, stopping: bool = False) -> Snapshot:
+        """This rank's state, encoded. Meanwhile its modules are unwrapped, so Ctrl-C must wait."""
+        with uninterrupted(), collector_paused():
+            return take_snapshot(self.registry, stopping=stopping)
+
+    def is_saved(self, capture: Capture) -> bool:
+        """Whether the last checkpoint holds this very state."""
+        return self._history.is_saved(capture.snapshot, capture.step)
+
+    def write(self, capture: Capture, stall: float | None = None) -> Checkpoint:
+        """Returns once the checkpoint is durable, and retention has run."""
+        stored = self.saver.save(capture.snapshot, capture.step, capture.facts)
+        self._history.record(capture.snapshot, capture.step)
+        seconds = time.perf_counter() - capture.started
+        if self.group.rank == 0:
+            size, stall = human_size(stored.summary.size), seconds if stall is None else stall
+            _log.info("Saved %s: %s in %.2f s, stall %.2f s", stored.location, size, seconds, stall)
+        return Checkpoint(self.root.store, stored)
+
+    def write_in_background(self, capture: Capture) -> "Future[Checkpoint]":
+        """Returns once the tensors are copied. Call ``background.finish()`` before the next."""
+
+        def copy() -> None:
+            with uninterrupted():
+                self._buffers.copy(list(capture.snapshot.payloads.values()))
+
+        self.group.everywhere("async_save()", copy)
+        stall = time.perf_counter() - capture.started
+        return self.background.start(self.group.in_background(lambda: self.write(capture, stall)))
+
+    def release(self) -> None:
+        """Free the lock, the buffers and the connections. The next call takes them anew."""
+        self._has_claimed = False
+        self.writer.release()
+        self.registry.gradients.unwatch()
+        self._buffers = Buffers()
+        self.group.close()
+
+
+def _scheme(location: object) -> str:
+    """Empty for a local path."""
+    scheme, is_url, _ = str(location).partition("://")
+    return scheme if is_url and scheme not in ("file", "local") else ""
+
+
+def _one_step(steps: list[int]) -> int:
+    for rank, step in enumerate(steps):
+        if step != steps[0]:
+            raise MismatchError(
+                f"Rank 0 is saving step {steps[0]}, and rank {rank} step {step}. Every rank must "
+                "call step() as often as the others. Nothing was saved."
+            )
+    return steps[0]

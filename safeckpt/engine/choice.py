@@ -1,0 +1,72 @@
+"""Choosing a checkpoint before the live objects exist, as a framework must.
+
+chosen = choose(root)  # on every rank; reads and verifies
+step = chosen.step if chosen else 0
+...  # build the optimizer and the manager
+manager.restore(chosen or "latest")  # takes the tensors that were read
+"""
+
+import contextlib
+from typing import Any
+
+from safeckpt.catalog import Catalog
+from safeckpt.checkpoint import Checkpoint
+from safeckpt.distributed.group import Group
+from safeckpt.distributed.ranks import join
+from safeckpt.engine.resume import read_first_sound
+from safeckpt.format import shards
+from safeckpt.format.fetch import read_ahead
+from safeckpt.format.stored import Stored, View
+from safeckpt.format.values import read_objects
+from safeckpt.storage import Location, Options, resolve
+from safeckpt.storage.root import Root
+
+
+class Chosen(Checkpoint):
+    """A verified checkpoint. It holds this rank's tensors until it is restored."""
+
+    def __init__(self, catalog: Catalog, stored: Stored, rank: int) -> None:
+        super().__init__(catalog.root.store, stored)
+        self.stored, self.passed_over, self._rank = stored, catalog.distrusted, rank
+
+    def load(self, name: str | None = None) -> Any:
+        """One object's state as this rank saved it. Its tensors alone are read again."""
+        with self._opened() as stored:
+            return read_objects(View(stored, self._rank % stored.summary.world_size), name)
+
+
+def choose(
+    root: Location,
+    *,
+    storage_options: Options = None,
+    process_group: Any = None,
+    progress: bool | None = None,
+) -> Chosen | None:
+    """The checkpoint that ``restore()`` would take, or None on a first run. It is collective."""
+    catalog = Catalog(Root(*resolve(root, storage_options, "root")))
+    with contextlib.closing(join(process_group)) as group:
+
+        def read(stored: Stored) -> None:
+            view = View(stored, group.rank % stored.summary.world_size)
+            read_ahead(view, _blocks(stored, group), progress if group.rank == 0 else False)
+
+        found = read_first_sound(group, catalog, "latest", None, read)
+    return found and Chosen(catalog, found[0], group.rank)
+
+
+def _blocks(stored: Stored, group: Group) -> dict[str, shards.Box]:
+    """Of each sharded array, the block that this rank is likely to want. Together they cover it.
+
+    That is the one which it saved, or on another number of ranks FSDP2's share of the rows.
+    """
+    blocks = {}
+    for name, array in stored.body.sharded.items():
+        mesh = stored.body.meshes[array.mesh]
+        if group.size == stored.summary.world_size:
+            # A rank outside rank 0's mesh holds a replica, which the ranks inside verify too.
+            index = mesh.ranks.index(group.rank) if group.rank in mesh.ranks else 0
+            at = shards.coordinate(index, mesh.shape)
+            blocks[name] = shards.box_at(array.shape, mesh.shape, array.splits, at)
+        else:
+            blocks[name] = shards.box_at(array.shape, [group.size], [(0, 0)], [group.rank])
+    return blocks
