@@ -67,7 +67,7 @@ def test_a_timer_on_one_rank_makes_all_save_once(run, tmp_path):
 
 def lag(root):
     with CheckpointManager(root / "run", objects={"t": torch.ones(2)}) as ckpt:
-        ckpt.save()
+        ckpt.step(), ckpt.step()  # the rehearsal
         if rank() == 1:
             until((root / "stepped").exists, "rank 0 to come out of its step")
         ckpt.step()

@@ -1,6 +1,5 @@
 """SignalWatch in this process. Tests that could kill it are in test_preemption.py."""
 
-import logging
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -176,14 +175,14 @@ def test_a_handler_set_inside_the_block_is_left_alone():
     assert signal.getsignal(SIGUSR1) == signal.SIG_IGN
 
 
-def test_off_the_main_thread_auto_warns_and_named_signals_are_refused(caplog):
+def test_off_the_main_thread_auto_warns_and_named_signals_are_refused():
     def enter(signals):
         with watching(signals):
             return handlers()
 
-    with caplog.at_level(logging.INFO, "safeckpt"), ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread:
         with pytest.warns(CheckpointWarning, match="SIGTERM will end the run without a save"):
             assert thread.submit(enter, "auto").result() == handlers()
-        assert "main thread" in caplog.text
+        assert thread.submit(enter, None).result() == handlers()
         with pytest.raises(ValueError, match=r"SIGTERM.*main thread"):
             thread.submit(enter, "TERM").result()
