@@ -28,7 +28,7 @@ def save(obj: Any, f: "Location | IO[bytes]", *, storage_options: Options = None
     """Write a tree of tensors and plain values to one file: atomic, durable and checksummed."""
     if isinstance(f, str) and f.endswith(("/", os.sep)):
         raise IsADirectoryError("The path ends with a slash, so it is a directory. Name a file.")
-    target = f if _is_stream(f, "write") else resolve(f, storage_options)  # type: ignore[arg-type]
+    target = f if _is_stream(f, "write") else resolve(f, storage_options, "write")  # type: ignore[arg-type]
     encoder = StateEncoder(Unsharder(None))
     tree = encoder.encode(obj, "obj")
     payloads = list(encoder.payloads.values())

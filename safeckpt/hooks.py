@@ -1,13 +1,18 @@
 """The one way to watch every manager and loader of a process from outside. The audit uses it."""
 
+import os
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from safeckpt.checkpoint import Checkpoint
+    from safeckpt.data.loader import DataLoader
     from safeckpt.distributed.group import Group
     from safeckpt.manager import CheckpointManager
     from safeckpt.state.registry import Registry
     from safeckpt.storage.root import Root
+
+#: In the processes that an audit has started, it names the directory of their run.
+AUDIT_VARIABLE = "SAFECKPT_AUDIT"
 
 #: What a location is wanted for: as a manager's root, to read from, or to write one file to.
 Use = Literal["root", "read", "write"]
@@ -38,6 +43,20 @@ class Observer:
     def on_save_call(self, manager: "CheckpointManager") -> None:
         """As ``save()`` or ``async_save()`` returns."""
 
+    def on_batch(self, loader: "DataLoader[Any]", batch: Any, /) -> None:
+        """As safeckpt's loader hands out a batch, on the thread that takes it."""
+
+
+class _AuditShutOut(Observer):
+    """Until the audit has put its own observer here, no location is safe to open."""
+
+    def stand_in(self, location: str, use: Use) -> str | None:
+        raise RuntimeError(
+            f"safeckpt audit started this Python and could not get into it, so it would use the "
+            f"real root. {location} was not opened. Keep the audit's entry in PYTHONPATH, and "
+            "leave out Python's -I, -E and -S."
+        )
+
 
 #: Set it before the first manager is built.
-observer: Observer | None = None
+observer: Observer | None = _AuditShutOut() if os.environ.get(AUDIT_VARIABLE) else None

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-#: Names the directory of a run, for the processes of that run.
-VARIABLE = "SAFECKPT_AUDIT"
+from safeckpt.version import __version__
 
 
 class Value(NamedTuple):
@@ -73,6 +72,7 @@ class Status(BaseModel):
 
 
 class Plan(BaseModel):
+    version: str = __version__
     at: int | None = None
     steps: int | None = None
     #: For a resume, how each rank ended the first run.
@@ -95,6 +95,7 @@ class Folder:
         self.plan, self.output = self.path / "plan.json", self.path / "output.txt"
         self.roots = self.path / "roots"
         self.reached = self.path / "reached"  # holds the id of each Python that the audit is in
+        self.refused = self.path / "refused"  # says why a Python could not be watched
         self.kept = self.path.parent / "kept"  # the roots as they were at the checkpoint
         self.lock = self.path.parent / "lock"  # held for as long as the audit lives
 

@@ -3,6 +3,7 @@
 import traceback
 from typing import TYPE_CHECKING, Any
 
+from safeckpt import hooks
 from safeckpt.data.passes import Ticket
 from safeckpt.data.places import Pass
 
@@ -47,6 +48,8 @@ class LoaderIterator:
                 traceback.clear_frames(error.__traceback__)
             raise
         passes.advanced(ticket, one, before)
+        if hooks.observer:
+            hooks.observer.on_batch(self._loader, batch)
         return batch
 
     def __del__(self) -> None:

@@ -146,8 +146,8 @@ def _must_be_finite(name: str, tensor: torch.Tensor) -> bool:
 
 def _entry(path: Location, options: Options) -> tuple[Store, str]:
     """Like ``resolve``, but a symbolic link stands for itself."""
-    store, resolved = resolve(path, options)
+    store, resolved = resolve(path, options, "write")
     if isinstance(store, LocalStore):
         directory, name = os.path.split(os.fspath(path))
-        return store, join(resolve(directory or ".")[1], name)
+        return store, join(resolve(directory or ".", use="write")[1], name)
     return store, resolved

@@ -27,6 +27,12 @@ def resolve(
     return store, path
 
 
+def describe(location: Location) -> str:
+    """A location as an observer is told of it: one spelling for each place, with no secrets."""
+    store, path = _parse(location, None)
+    return store.describe(path)
+
+
 def _parse(location: Location, storage_options: Options) -> tuple[Store, str]:
     if not isinstance(location, str | os.PathLike):
         raise TypeError(f"Expected a path or a URL, not a {type(location).__name__}.")

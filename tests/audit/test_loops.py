@@ -9,21 +9,20 @@ import secrets
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset, dataloader
+from torch.utils.data import TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import safeckpt
-from safeckpt import rng
+from safeckpt import CheckpointManager, hooks, rng
 from safeckpt.audit import runs
-from safeckpt.audit.recording import recorder, roots, session
-from safeckpt.audit.recording.recorder import CheckpointManager
-from safeckpt.audit.records import VARIABLE
+from safeckpt.audit.recording import observer, session
 from safeckpt.cli import audit_report as report
-from safeckpt.data.iterator import LoaderIterator
 
 ROOT = "never-created"
 
@@ -42,8 +41,7 @@ def audit(monkeypatch, tmp_path):
         folder.path.mkdir(exist_ok=True)
         folder.plan.write_text(plan.model_dump_json())
         folder.output.touch()
-        monkeypatch.setenv(VARIABLE, str(folder.path))
-        roots.roots.cache_clear()
+        observer.install(str(folder.path), pytest.fail)
         rng.reseed_global(secrets.randbits(64))
         status = []
 
@@ -60,7 +58,6 @@ def audit(monkeypatch, tmp_path):
         thread = threading.Thread(target=process)
         thread.start()
         thread.join()
-        recorder._sessions.clear()
         return status[0]
 
     monkeypatch.chdir(tmp_path)
@@ -68,12 +65,11 @@ def audit(monkeypatch, tmp_path):
     monkeypatch.setattr(session.Session, "_stop", stop)
     monkeypatch.setattr(runs, "launch", launch)
     monkeypatch.setattr(runs, "check_command", lambda script: None)
-    monkeypatch.setattr(recorder, "_keep_sockets_in", lambda directory: None)
-    for iterator in (LoaderIterator, dataloader._BaseDataLoaderIter):
-        monkeypatch.setattr(iterator, "__next__", iterator.__next__)  # to be put back
-    recorder.install(type(recorder)("manager"))
+    monkeypatch.setattr(session, "_keep_sockets_in", lambda directory: None)
+    monkeypatch.setattr(hooks, "observer", None)  # to be put back
+    tracer = threading.gettrace()
     yield lambda script, at=None, steps=None: runs.audit(script, at, steps, lambda message: None)
-    roots.roots.cache_clear()
+    threading.settrace(tracer)
     assert not list(tmp_path.iterdir())
 
 
@@ -179,9 +175,7 @@ def validates_in_another_order():
 def restores_if_there_is_something():
     model, _ = parts()
     ckpt = CheckpointManager(ROOT, model=model)
-    if (
-        ckpt._checkpointer.root.names()
-    ):  # as with safeckpt.checkpoints, which only a real run diverts
+    if safeckpt.checkpoints(ROOT):
         ckpt.restore()
     for step in range(ckpt.global_step, 100):
         learn(model, torch.randn(4, 3))
@@ -198,6 +192,15 @@ def rebuilds_its_schedule():
             learn(model, x, optimizer.param_groups[0]["lr"])
             optimizer.step()
             scheduler.step()
+            ckpt.step()
+
+
+def torchdata_loader(kind=StatefulDataLoader):
+    model, loader = parts()[0], kind(data(), batch_size=4)
+    ckpt = started(model=model, loader=loader)
+    while True:
+        for (x,) in loader:
+            learn(model, x)
             ckpt.step()
 
 
@@ -236,6 +239,7 @@ class Trainer:
         (validates_in_another_order, 8, 18),
         (restores_if_there_is_something, 7, 17),
         (rebuilds_its_schedule, 8, 18),
+        (torchdata_loader, 8, 18),
         (lambda: Trainer().fit(), 7, 17),
     ],
 )
@@ -332,6 +336,20 @@ def plain_loader():
     while True:
         for (x,) in loader:
             learn(model, x)
+            ckpt.step()
+
+
+class Rewinding(StatefulDataLoader):
+    def load_state_dict(self, state):
+        pass
+
+
+def plain_loader_on_a_thread():
+    model, batches = parts()[0], iter(torch.utils.data.DataLoader(data(800), batch_size=4))
+    ckpt = started(model=model)
+    with ThreadPoolExecutor(1) as pool:
+        while True:
+            learn(model, *pool.submit(next, batches).result())
             ckpt.step()
 
 
@@ -451,6 +469,8 @@ def noisy_beside_an_average():
             "scheduler in schedule_steps_once_an_epoch()",
         ),
         (plain_loader, "foreign batch", "unregistered", "a loader of TensorDataset"),
+        (plain_loader_on_a_thread, "foreign batch", "unregistered", "a loader of TensorDataset"),
+        (lambda: torchdata_loader(Rewinding), "batch", "missing-state", None),
         (unseeded_generator, "tensor", "unregistered", "noise in unseeded_generator()"),
         (unseeded_projection, "tensor", "unseeded", "projection in unseeded_projection()"),
         (seeds_after_restore, "random", "random", None),
@@ -509,11 +529,12 @@ def test_a_root_with_a_new_name_in_each_run_gets_a_note(audit):
     assert verdict.notes["root"][0].endswith("run-1")
 
 
-@pytest.mark.parametrize("which", [ROOT, f"{ROOT}/step-000000500-w1-0123456789abcdef-1"])
-def test_a_path_into_the_real_root_means_the_latest(audit, which):
+@pytest.mark.parametrize("which", ["", "/step-000000500-w1-0123456789abcdef-1"])
+@pytest.mark.parametrize("root", [ROOT, "no-such-store://bucket/run"])
+def test_a_path_into_the_real_root_means_the_latest(audit, root, which):
     def script():
-        ckpt = CheckpointManager(ROOT)
-        ckpt.restore(which)
+        ckpt = CheckpointManager(root)
+        ckpt.restore(root + which)
         while True:
             ckpt.step()
 

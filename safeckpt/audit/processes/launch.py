@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from safeckpt.audit.processes.family import Family
-from safeckpt.audit.records import VARIABLE, Folder, Plan
+from safeckpt.audit.records import Folder, Plan
+from safeckpt.hooks import AUDIT_VARIABLE
 
 _BOOT = Path(__file__).with_name("boot")
 _POLL_SECONDS = 0.05
@@ -55,7 +56,7 @@ def launch(
         try:
             process = subprocess.Popen(
                 command,
-                env={**os.environ, **settings, VARIABLE: str(folder.path)},
+                env={**os.environ, **settings, AUDIT_VARIABLE: str(folder.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -82,6 +83,8 @@ def _follow(
     give_up_at: float | None = None
     while True:
         status, statuses = process.poll(), list(folder.statuses().values())
+        if folder.refused.exists():
+            raise CannotAudit(folder.refused.read_text("utf-8"))
         stopped = {each.rank for each in statuses if each.closer is not None}
         training = {each.rank for each in statuses if each.is_training} | set(plan.first)
         if stopped:

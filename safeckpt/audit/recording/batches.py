@@ -1,36 +1,44 @@
-"""Sees each batch that a loader hands out, safeckpt's and torch's alike."""
+"""Sees the batches of torch's and torchdata's loaders, which have no hook, as a debugger would.
 
-import functools
-import threading
+A trace function is told of each Python call, and here follows only a loader's ``__next__``. Unlike
+a hook on the model, it sees the batch as the loader made it, and knows which loader that was.
+"""
+
+import sys
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from torch.utils.data import dataloader
-
-from safeckpt.data.iterator import LoaderIterator
-
-_inside = threading.local()
+_TORCH = "torch.utils.data.dataloader"  # torchdata's iterators call the ``__next__`` in here
 
 
-def watch_loaders(tell: Callable[[Any, Any], None]) -> None:
-    """``tell`` gets the loader and the batch. A torch iterator knows only its dataset."""
-    _watch(LoaderIterator, "_loader", tell)
-    _watch(dataloader._BaseDataLoaderIter, "_dataset", tell)
+class LoaderTracer:
+    def __init__(self, tell: Callable[[Any, Any], None]) -> None:
+        """``tell`` gets the iterator and the batch."""
+        self._tell = tell
+
+    def watch_this_thread(self) -> None:
+        if sys.gettrace() is None:  # a debugger or a coverage tool keeps its own
+            sys.settrace(self.trace)
+
+    def trace(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if frame.f_code.co_name == "__next__" and frame.f_globals.get("__name__") == _TORCH:
+            return self._follow
+        return None
+
+    def _follow(self, frame: FrameType, event: str, batch: Any) -> Any:
+        if event == "return" and batch is not None:  # None also stands for an exception
+            self._tell(frame.f_locals["self"], batch)
+        return self._follow
 
 
-def _watch(iterator: Any, source: str, tell: Callable[[Any, Any], None]) -> None:
-    advance = iterator.__next__
-
-    @functools.wraps(advance)
-    def watched(self: Any) -> Any:
-        if getattr(_inside, "loader", False):  # one loader that works through another
-            return advance(self)
-        _inside.loader = True
-        try:
-            batch = advance(self)
-        finally:
-            _inside.loader = False
-        tell(getattr(self, source), batch)
-        return batch
-
-    iterator.__next__ = watched
+def is_inner_loader(frame: FrameType) -> bool:
+    """Whether the loader that led to this frame works for another, as torch's does for ours."""
+    loaders = [
+        each
+        for each, _ in traceback.walk_stack(frame)
+        if each.f_code.co_name == "__next__"
+        and each.f_globals.get("__name__", "").startswith((_TORCH, "safeckpt.data."))
+    ]
+    return len(loaders) > 1

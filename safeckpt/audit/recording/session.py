@@ -6,13 +6,15 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+import torch.distributed as dist
 from filelock import FileLock
 
 from safeckpt.audit.recording.digests import text_of
@@ -22,9 +24,27 @@ from safeckpt.audit.recording.roots import Roots
 from safeckpt.audit.recording.window import Window, default_window
 from safeckpt.audit.records import Batches, Moment, Status, Tally, copy_root
 from safeckpt.data.loader import DataLoader
+from safeckpt.distributed.group import Group
 from safeckpt.manager import CheckpointManager
+from safeckpt.state.registry import Registry
 
 _MOST_CALLS = 1000
+_LONGEST_SOCKET_DIRECTORY = 80  # a socket's whole path has about 100 bytes
+
+
+class Built(NamedTuple):
+    """A manager, and what its hook has told of it."""
+
+    manager: CheckpointManager
+    registry: Registry
+    rank: int  # in its own group
+
+    @property
+    def loaders(self) -> dict[str, Any]:
+        targets = ((name, adapter.target) for name, adapter in self.registry.adapters.items())
+        return {
+            name: each for name, each in targets if isinstance(each, torch.utils.data.DataLoader)
+        }
 
 
 @dataclass(eq=False)
@@ -34,21 +54,30 @@ class Track:
     index: int
     tally: Tally
     path: Path
-    manager: CheckpointManager | None = None
+    built: Built | None = None  # the latest
     epoch_length: int | None = None
     batches: dict[str, Batches] = field(default_factory=dict)
     saves: int = 0
 
 
 class Session:
-    def __init__(self, roots: Roots, rank: int) -> None:
-        self.pid, self._thread = os.getpid(), threading.get_ident()
+    def __init__(self, roots: Roots, watch_loaders: Callable[[], None]) -> None:
+        """``watch_loaders`` slows the calling thread, so it waits until there is a record."""
+        joined = dist.is_available() and dist.is_initialized()
+        rank = dist.get_rank() if joined else int(os.environ.get("RANK", "0"))
+        self._watch_loaders, self._thread = watch_loaders, threading.get_ident()
         self._roots, self._folder, self._plan = roots, roots.folder, roots.plan
         self._status = Status(rank=rank)
         self._first = self._plan.first.get(rank, Status()) if self._plan.first else None
         self._tracks: list[Track] = []
         self._saving: list[Track] = []  # those that have saved, while the checkpoint's step lasts
         self._saved_progress = 0
+        self._by_manager = weakref.WeakKeyDictionary[CheckpointManager, Track]()
+        _keep_sockets_in(roots.folder.path.parent)
+
+    @property
+    def is_recording(self) -> bool:
+        return self._first is not None or self._status.lead is not None
 
     def track(self, root: str) -> Track:
         for track in self._tracks:
@@ -64,18 +93,41 @@ class Session:
         self._folder.write_status(self._status)
         return self._tracks[-1]
 
+    def track_at(self, path: Path) -> Track | None:
+        """The one whose root this directory stands in for."""
+        return next((each for each in self._tracks if each.path.resolve() == path.resolve()), None)
+
+    def track_of(self, manager: CheckpointManager) -> Track:
+        return self._by_manager[manager]
+
+    def built(
+        self, track: Track, manager: CheckpointManager, registry: Registry, group: Group
+    ) -> None:
+        built = track.built = Built(manager, registry, group.rank)
+        self._by_manager[manager] = track
+
+        def epoch_length() -> int | None:
+            with contextlib.suppress(TypeError, NotImplementedError):  # a stream has none
+                return next(map(len, built.loaders.values()), None)
+            return None
+
+        track.epoch_length = group.from_first("construction", epoch_length)
+
     def handed_out(self, source: Any, batch: Any) -> None:
-        if self._first is None and self._status.lead is None:
-            return
+        """``source`` is safeckpt's loader, or a torch iterator, which knows only its dataset."""
+        dataset = source.dataset if isinstance(source, DataLoader) else source._dataset
         names = [
             name
-            for manager in self._managers()
-            for name, loader in loaders_of(manager).items()
-            if source is loader or (source is loader.dataset and not isinstance(loader, DataLoader))
+            for built in self._built()
+            for name, loader in built.loaders.items()
+            if (
+                loader is source
+                if isinstance(source, DataLoader) or isinstance(loader, DataLoader)
+                else loader.dataset is dataset
+            )
         ]
         if not names and not torch.is_grad_enabled():  # validation, in whatever order
             return
-        dataset = source.dataset if isinstance(source, torch.utils.data.DataLoader) else source
         name = names[0] if names else f"a loader of {type(dataset).__name__}"
         threaded, digest = threading.get_ident() != self._thread, text_of([batch])
         for track in self._tracks:
@@ -90,21 +142,24 @@ class Session:
             self._record(track, "restored", 0, None)
         self._folder.write_status(self._status)
 
-    def called(self, track: Track, frame: FrameType, save: Callable[[], object] | None) -> None:
-        """After a ``step()``, which passes the way to save, or after a ``save()``."""
-        tally, manager = track.tally, track.manager
-        assert manager is not None
-        if tally.steps and save is None:
+    def called(self, manager: CheckpointManager, frame: FrameType, *, is_step: bool) -> None:
+        """After a ``step()`` or a ``save()``, which ``frame`` has called."""
+        track = self.track_of(manager)
+        tally = track.tally
+        if tally.steps and not is_step:  # the audit's own save() ends here too
             return
-        if save is not None and not tally.steps:
+        if is_step and not tally.steps:
             tally.steps, tally.calls = True, []
         step = manager.global_step if tally.steps else max(manager.global_step, track.saves)
         track.saves += not tally.steps
         if track in self._saving:
             self._saving = []
         if self._first is None and (self._saving or self._is_due(track, step)):
-            self._checkpoint(track, step, frame, save or manager.wait)
-        elif self._first is not None or self._status.lead is not None:
+            if is_step:
+                CheckpointManager.save(manager)  # a subclass's may want other arguments
+            manager.wait()
+            self._keep_checkpoint(track, step, frame)
+        elif self.is_recording:
             tally.compared += 1
             self._record(track, "step", step, frame)
             if self._has_enough(track, step):
@@ -121,9 +176,9 @@ class Session:
 
     def _progress(self, track: Track, step: int) -> int:
         """For the defaults. A script that only saves may count epochs, and not steps."""
-        if track.tally.steps or not track.epoch_length or track.manager is None:
+        if track.tally.steps or not track.epoch_length or track.built is None:
             return step
-        loader = next(iter(loaders_of(track.manager).values()))
+        loader = next(iter(track.built.loaders.values()))
         batches = getattr(loader, "epoch", 0) * track.epoch_length + getattr(loader, "position", 0)
         return max(step, batches)
 
@@ -137,15 +192,12 @@ class Session:
             return step >= self._plan.at
         return self._progress(track, step) >= self._defaults().at
 
-    def _checkpoint(
-        self, track: Track, step: int, frame: FrameType, save: Callable[[], object]
-    ) -> None:
+    def _keep_checkpoint(self, track: Track, step: int, frame: FrameType) -> None:
         """The lead saves, and so does each other manager that is called in the same step."""
-        save()
         leads = not self._saving
         for each in self._tracks if leads else [track]:
-            if each.manager is not None and each.manager._checkpointer.group.rank == 0:
-                each.manager.wait()
+            if each.built is not None and each.built.rank == 0:
+                each.built.manager.wait()
                 copy_root(each.path, self._folder.kept / each.tally.scratch)
         if leads:
             self._status.lead, self._status.saved_at = track.index, step
@@ -172,22 +224,23 @@ class Session:
             )
         return count >= steps or step >= (self._status.saved_at or 0) + steps
 
-    def _managers(self) -> list[CheckpointManager]:
-        return [track.manager for track in self._tracks if track.manager is not None]
+    def _built(self) -> list[Built]:
+        return [track.built for track in self._tracks if track.built is not None]
 
     def _record(self, track: Track, event: str, step: int, frame: FrameType | None) -> None:
-        assert track.manager is not None
+        assert track.built is not None
         batches, track.batches, self._thread = track.batches, {}, threading.get_ident()
-        registries = [manager._checkpointer.registry for manager in self._managers()]
+        registries = [each.registry for each in self._built()]
         moment = Moment(
             manager=track.index,
             event=event,
             step=step,
             batches=batches,
-            state=registered_state(track.manager._checkpointer.registry, track.manager.global_step),
+            state=registered_state(track.built.registry, track.built.manager.global_step),
             live=live_state(frame, registries) if frame else {},
         )
         self._folder.append(moment)
+        self._watch_loaders()
 
     def _stop(self) -> NoReturn:
         """Wait to be ended. Going on or unwinding would let the script write its final files."""
@@ -206,12 +259,8 @@ class Session:
             os._exit(1)
 
 
-def loaders_of(manager: CheckpointManager) -> dict[str, Any]:
-    targets = {
-        name: adapter.target for name, adapter in manager._checkpointer.registry.adapters.items()
-    }
-    return {
-        name: each
-        for name, each in targets.items()
-        if isinstance(each, torch.utils.data.DataLoader)
-    }
+def _keep_sockets_in(directory: Path) -> None:
+    """Workers are ended before they can remove the directories that they would make for them."""
+    settings = vars(multiprocessing.current_process()).get("_config", {})
+    if len(str(directory)) < _LONGEST_SOCKET_DIRECTORY:
+        settings.setdefault("tempdir", str(directory))

@@ -1,32 +1,30 @@
 """The audit's way into a script: this directory goes in front on PYTHONPATH.
 
 Every Python that the command starts runs this file, launchers and loader workers too. So it only
-waits for safeckpt to be imported, and then runs the ``sitecustomize`` that it hides.
+waits for safeckpt to be imported, and then runs the ``sitecustomize`` that it hides. That safeckpt
+may be any, so all that stops the script is in here, and uses only the standard library.
 """
 
 from __future__ import annotations
 
-import importlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NoReturn
 
-#: After each of these modules has run, the function in safeckpt.audit.recording that changes it.
-_PATCHES = {
-    "safeckpt": ("roots", "divert_reads"),
-    "safeckpt.files": ("roots", "divert_saves"),
-    "safeckpt.manager": ("recorder", "install"),
-}
+_DIRECTORY = os.environ.get("SAFECKPT_AUDIT", "")
+_SECONDS_TO_BE_ENDED = 30
 
 
 class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _PATCHES:
+        if name != "safeckpt":
             return None
         specs = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
         spec = next(filter(None, specs), None)
@@ -34,16 +32,45 @@ class _Finder:
             return spec
         execute = spec.loader.exec_module
 
-        def execute_and_patch(module: ModuleType) -> None:
+        def execute_and_watch(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name:  # a loader may serve many modules
-                home, function = _PATCHES[name]
-                getattr(importlib.import_module("safeckpt.audit.recording." + home), function)(
-                    module
-                )
+                _watch()
 
-        spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_watch  # type: ignore[method-assign]
         return spec
+
+
+def _watch() -> None:
+    if not os.path.isdir(_DIRECTORY):
+        sys.stderr.write(
+            f"safeckpt audit started this process, but its directory {_DIRECTORY} is not here. "
+            "On several machines, set TMPDIR to a directory that they share.\n"
+        )
+        os._exit(1)
+    try:
+        from safeckpt.audit.recording.observer import install
+
+        install(_DIRECTORY, _refuse)
+    except Exception as error:
+        _refuse(f"{type(error).__name__}: {error}")
+
+
+def _refuse(why: str) -> NoReturn:
+    """No exception, which the script could catch. Waiting keeps a shell from its next command."""
+    try:
+        package = os.path.dirname(sys.modules["safeckpt"].__file__ or "")
+        staged = os.path.join(_DIRECTORY, f"{os.getpid()}.refused")
+        with open(staged, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(
+                "The script was stopped, since it would use the real root: the audit cannot watch "
+                f"its safeckpt, {package} ({why}). Run the audit with the script's own: "
+                f"{sys.executable} -m safeckpt audit"
+            )
+        os.replace(staged, os.path.join(_DIRECTORY, "refused"))
+        time.sleep(_SECONDS_TO_BE_ENDED)
+    finally:
+        os._exit(1)
 
 
 def _run_hidden() -> None:
@@ -56,11 +83,12 @@ def _run_hidden() -> None:
 
 
 def _start() -> None:
-    directory = os.environ.get("SAFECKPT_AUDIT")
-    if directory:
+    if os.path.isdir(_DIRECTORY):
+        open(os.path.join(_DIRECTORY, "reached", str(os.getpid())), "w").close()
+    if _DIRECTORY and "safeckpt" in sys.modules:  # a .pth file has imported it
+        _watch()
+    elif _DIRECTORY:
         sys.meta_path.insert(0, _Finder())
-        if os.path.isdir(directory):
-            open(os.path.join(directory, "reached", str(os.getpid())), "w").close()
     _run_hidden()
 
 
