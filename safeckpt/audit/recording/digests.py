@@ -41,6 +41,13 @@ def is_number(tensor: torch.Tensor) -> bool:
     return plain and tensor.numel() == 1
 
 
+def local_part(tensor: Any) -> torch.Tensor:
+    """What this rank holds of it, outside autograd and in the same memory."""
+    with torch.no_grad():
+        part: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return part.detach()
+
+
 def _is_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
@@ -90,7 +97,7 @@ def _parts(value: Any) -> Iterable[Any] | None:
 def _feed_tensor(digest: xxhash.xxh3_64, tensor: torch.Tensor, most: int | None) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         return None
-    tensor = getattr(tensor, "_local_tensor", tensor).detach()
+    tensor = local_part(tensor)
     if tensor.is_nested:
         return _feed(digest, tensor.unbind(), most, 0)
     digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())

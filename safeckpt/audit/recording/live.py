@@ -21,7 +21,7 @@ from torch.utils import data
 
 from safeckpt import rng
 from safeckpt.audit.recording import loops
-from safeckpt.audit.recording.digests import ARRAYS, is_number, text_of
+from safeckpt.audit.recording.digests import ARRAYS, is_number, local_part, text_of
 from safeckpt.audit.records import Live
 from safeckpt.state.registry import Registry
 
@@ -33,7 +33,7 @@ _BY_TYPE: list[tuple[Any, str]] = [
     (torch.optim.Optimizer, "optimizer"),
     (torch.amp.GradScaler, "scaler"),
 ]
-_MODULE_PARTS = frozenset(vars(nn.Module())) - {"_modules", "_buffers"}
+_MODULE_PARTS = frozenset(vars(nn.Module()))
 _OPEN = (SimpleNamespace, argparse.Namespace, data.Dataset, data.Sampler, nn.Module)
 _WORDS = re.compile(r"[A-Z]?[a-z]+")
 _ASIDE = frozenset(
@@ -156,7 +156,7 @@ class _Walk:
         items = dict(getattr(value, "__dict__", {}))
         if isinstance(value, nn.Module):
             items = {name: item for name, item in items.items() if name not in _MODULE_PARTS}
-            items |= items.pop("_buffers") | items.pop("_modules")
+            items.update([*value.named_buffers(recurse=False), *value.named_children()])
         return self._children(node, ".", items.items())
 
     def _container(self, node: _Node) -> Iterable[_Node]:
@@ -253,6 +253,6 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
 def _address(array: Any) -> int:
     """Where a tensor's storage is, which its views share; 0 if it has none."""
     try:
-        return int(getattr(array, "_local_tensor", array).untyped_storage().data_ptr())
+        return int(local_part(array).untyped_storage().data_ptr())
     except (AttributeError, RuntimeError, ValueError):
         return 0
