@@ -5,18 +5,8 @@ from pathlib import Path
 
 import pytest
 
-# Before any cloud client is imported, or it probes the cloud's metadata address.
-os.environ.update(
-    AWS_ACCESS_KEY_ID="testing",
-    AWS_SECRET_ACCESS_KEY="testing",
-    AWS_DEFAULT_REGION="us-east-1",
-    AWS_EC2_METADATA_DISABLED="true",
-    NO_GCE_CHECK="true",
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
-    GCSFS_NO_TELEMETRY="1",
-    DO_NOT_TRACK="1",
-    HF_HUB_DISABLE_TELEMETRY="1",
-)
+from tests import loopback  # noqa: F401
+
 # Child processes import the test helpers, and compute with as many threads as their parent.
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
 os.environ["OMP_NUM_THREADS"] = "1"

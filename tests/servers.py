@@ -20,18 +20,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-#: Without these, cloud clients probe the cloud's metadata address when they are imported or used.
-LOOPBACK_ONLY = {
-    "AWS_ACCESS_KEY_ID": "testing",
-    "AWS_SECRET_ACCESS_KEY": "testing",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "NO_GCE_CHECK": "true",
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-    "GCSFS_NO_TELEMETRY": "1",
-    "DO_NOT_TRACK": "1",
-}
-os.environ.update(LOOPBACK_ONLY)
+from tests import loopback  # noqa: F401  (the benchmarks come here without conftest.py)
 
 BUCKET = "checkpoints"
 _TOOLS = Path(__file__).parent.parent / ".tools"
