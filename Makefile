@@ -2,16 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+DEMO_READY := .venv/.demo-ready
 
 # Modules are compiled at their first import, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo lint bench
+.PHONY: test quick demo lint bench
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q $(ARGS)
 
-demo: $(READY)
+quick: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -p tests.quick -m 'not slow' --durations 5 $(ARGS)
+
+demo: $(DEMO_READY)
 	$(BIN)/python examples/demo.py
 
 lint: $(READY)
@@ -23,9 +27,12 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# torch goes first and alone, so that nothing else picks another build of it.
-$(READY): requirements-dev.txt pyproject.toml
+$(DEMO_READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet "$$(grep '^torch==' requirements-dev.txt)"
-	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt -e .
+	$(BIN)/python -m pip install --quiet --no-compile -c requirements-dev.txt -e . scikit-learn
+	touch $@
+
+# torch is there by now, so nothing else picks another build of it.
+$(READY): $(DEMO_READY)
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@

@@ -29,6 +29,7 @@ def test_weights_are_plain_safetensors(cli, root, tmp_path):
         assert file.metadata() == {"format": "pt"}
 
 
+@pytest.mark.slow
 def test_distilgpt2_trained_under_data_parallel_loads_in_from_pretrained(cli, tmp_path):
     from transformers import AutoModelForCausalLM
 

@@ -154,6 +154,7 @@ def text(tmp_path_factory):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("how", ["map-style", "streaming", "streaming and shuffled"])
+@pytest.mark.slow
 def test_a_hugging_face_dataset_resumes_exactly(text, how, workers):
     def build():
         dataset = text(streaming=how != "map-style")

@@ -10,7 +10,7 @@ from safeckpt import DataLoader
 from tests.data import loops, samples
 from tests.data.loops import SHAPES, play
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
 
 def shuffled(*lengths):

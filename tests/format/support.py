@@ -15,7 +15,7 @@ import xxhash
 def bits(tensor):
     tensor = tensor.detach().resolve_conj().resolve_neg()
     flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).reshape(-1)
-    return flat.view(torch.uint8).tolist() if flat.numel() else []
+    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
 
 
 def assert_identical(a, b):

@@ -55,6 +55,7 @@ def damages(data):
     yield bytes(len(data))
 
 
+@pytest.mark.slow
 def test_damage_to_any_file_is_caught_and_nothing_changes(run):
     before, files = run.state(), sorted(Path(run.checkpoint.path).iterdir())
     assert len(files) == 4

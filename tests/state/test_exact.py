@@ -15,6 +15,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", scripts.SCRIPTS)
+@pytest.mark.slow
 def test_resume_is_exact_and_saving_changes_nothing(outcomes, name):
     outcomes.assert_exact(name)
 

@@ -11,6 +11,7 @@ from tests.state import library_scripts
 from tests.state.jobs import Job, Outcomes, mlp, train
 
 
+@pytest.mark.slow
 def test_resumes_are_exact_with_distilgpt2_and_other_libraries(tmp_path):
     outcomes = Outcomes(library_scripts, tmp_path, saves=(2,))
     shutil.rmtree(tmp_path / "distilgpt2", ignore_errors=True)  # a gigabyte

@@ -43,6 +43,7 @@ def root(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_a_save_takes_as_many_operations_in_a_full_root_as_in_a_new_one(root, tmp_path):
     costs = []
     for path in (tmp_path, root):
@@ -56,6 +57,7 @@ def test_a_save_takes_as_many_operations_in_a_full_root_as_in_a_new_one(root, tm
     assert job.restore("best") == 400
 
 
+@pytest.mark.slow
 def test_a_resume_and_its_first_save_read_no_other_manifest(root):
     with counting() as cost:
         job = Job(root, keep_every=1)
@@ -64,6 +66,7 @@ def test_a_resume_and_its_first_save_read_no_other_manifest(root):
     assert cost["open"] < 20
 
 
+@pytest.mark.slow
 def test_listing_parses_no_tensor_table(root, monkeypatch):
     monkeypatch.setattr(manifest, "parse_table", lambda *given: pytest.fail("parsed a table"))
     with counting() as cost:
