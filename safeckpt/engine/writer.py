@@ -9,6 +9,7 @@ from typing import NamedTuple
 from safeckpt.catalog import Catalog, is_checkpoint
 from safeckpt.errors import ConflictError, FormatVersionError, warn
 from safeckpt.format.stored import Stored
+from safeckpt.interrupts import uninterrupted
 from safeckpt.policy.retention import Retention
 from safeckpt.storage.base import split
 from safeckpt.storage.lock import Lock, take_lock
@@ -68,11 +69,13 @@ class Writer:
                 "two runs. Call restore() first to go on with that run, or give this one a root "
                 "of its own. Nothing was saved."
             )
-        self._lock = self._lock or take_lock(self.root)
+        with uninterrupted():  # or the lock could be held with nobody to release it
+            self._lock = self._lock or take_lock(self.root)
         self._has_claimed = True
 
     def release(self) -> None:
-        self._lock = None
+        with uninterrupted():
+            self._lock = None
 
     def begin(self, step: int) -> Attempt:
         assert self._identity is not None
