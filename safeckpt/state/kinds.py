@@ -21,7 +21,7 @@ from safeckpt.state.objects.tensor import TensorAdapter
 from safeckpt.state.optim.lr_scheduler import SchedulerAdapter
 from safeckpt.state.optim.optimizer import OptimizerAdapter
 
-_BY_TYPE: list[tuple[Any, type[Adapter[Any]]]] = [
+BY_TYPE: list[tuple[Any, type[Adapter[Any]]]] = [
     (torch.nn.Module, ModuleAdapter),
     (torch.optim.Optimizer, OptimizerAdapter),
     (lr_scheduler.LRScheduler, SchedulerAdapter),
@@ -51,7 +51,7 @@ def _adapter_type(name: str, value: Any) -> type[Adapter[Any]] | None:
         return None
     if _is_imitation(value):
         return StatefulAdapter
-    for kinds, adapter in _BY_TYPE:
+    for kinds, adapter in BY_TYPE:
         if isinstance(value, kinds):
             return adapter
     stateful = all(callable(getattr(value, m, None)) for m in ("state_dict", "load_state_dict"))

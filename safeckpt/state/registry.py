@@ -29,6 +29,11 @@ _ORDER = (
 )
 
 
+def _turn(kind: str) -> int:
+    """A kind that depends on no other needs no place of its own."""
+    return _ORDER.index(kind if kind in _ORDER else "stateful")
+
+
 class Registry:
     def __init__(self, objects: Mapping[str, Any], ranks: list[int] | None) -> None:
         """``ranks`` are the global ranks that save together, or None for this process alone."""
@@ -47,14 +52,14 @@ class Registry:
                 )
             classify(name, value, found)
         # In order, since an optimizer asks for the parameters of those before it.
-        for name in sorted(found, key=lambda name: _ORDER.index(found[name][0].kind)):
+        for name in sorted(found, key=lambda name: _turn(found[name][0].kind)):
             kind, value = found[name]
             adapter = self.adapters[name] = kind(name, value, shared)
             if isinstance(adapter, ContainerAdapter):
                 adapter.members = dict(members(value, name))
                 StateEncoder(Unsharder(ranks)).encode(adapter.capture().state, name)
         adapters = [*self.adapters.values(), self.extra, GlobalRandomAdapter("rng", None, shared)]
-        self.adapters = {a.name: a for a in sorted(adapters, key=lambda a: _ORDER.index(a.kind))}
+        self.adapters = {a.name: a for a in sorted(adapters, key=lambda a: _turn(a.kind))}
         self._undo: list[Action] = []
         self.watch()
         weakref.finalize(self, self.gradients.unwatch)
