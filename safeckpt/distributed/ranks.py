@@ -4,7 +4,6 @@ Every collective call opens with the same small all-reduce, which says what call
 So ranks that are in different calls find that out, where they would otherwise wait for each other.
 """
 
-import contextlib
 import functools
 import math
 import pickle
@@ -12,7 +11,6 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -21,6 +19,7 @@ import torch.distributed as dist
 from safeckpt.distributed.group import Group, Pulse, first
 from safeckpt.distributed.link import REMEDY, Link, within
 from safeckpt.errors import CorruptCheckpointError, MismatchError
+from safeckpt.torch_private.groups import store_of, timeout_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -54,9 +53,8 @@ class Ranks(Group):
     def __init__(self, group: Any) -> None:
         self.ranks = sorted(dist.get_process_group_ranks(group))
         self.rank, self.size = self.ranks.index(dist.get_rank()), len(self.ranks)
-        store = dist.distributed_c10d._get_process_group_store(group)
-        self._store = within(store, f"safeckpt/{_code(str(self.ranks))}")
-        self._timeout = _timeout(group)
+        self._store = within(store_of(group), f"safeckpt/{_code(str(self.ranks))}")
+        self._timeout = timeout_of(group)
         # Two, since a background save talks while the training thread sends pulses.
         self._links: dict[str, Link] = {}
         self._thread = threading.local()
@@ -167,13 +165,6 @@ class Ranks(Group):
 @functools.cache
 def _code(text: str) -> int:
     return zlib.crc32(text.encode())
-
-
-def _timeout(group: Any) -> timedelta:
-    with contextlib.suppress(AttributeError, RuntimeError, IndexError):
-        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
-        return timeout
-    return timedelta(minutes=10)
 
 
 def _worst(results: list[Any]) -> _Failure | None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from safeckpt.format.encode import TensorPayload
+from safeckpt.torch_private.tensors import copy_all
 
 _ALIGNMENT = 64
 _SLACK = 1 << 20  # so that a little more state next time needs no new memory
@@ -38,7 +39,7 @@ class Buffers:
             for device in gpus:
                 self._start_copy(device, *by_device.pop(device))
             for targets, tensors in by_device.values():
-                torch._foreach_copy_(targets, tensors)
+                copy_all(targets, tensors)
             for device in gpus:
                 self._streams[device].synchronize()
         for payload, view in zip(payloads, views, strict=True):

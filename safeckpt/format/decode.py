@@ -11,6 +11,7 @@ from torch.torch_version import TorchVersion
 from safeckpt.errors import CheckpointError, UnsupportedTypeError
 from safeckpt.format import memory
 from safeckpt.format.tree import TreeDecoder, from_base64
+from safeckpt.torch_private.tensors import quantized
 
 #: Takes a CPU tensor and the device that it was saved from, and puts it where it is wanted.
 Place = Callable[[torch.Tensor, torch.device], torch.Tensor]
@@ -164,12 +165,9 @@ class StateDecoder(TreeDecoder):
             if layout == "mkldnn":
                 return values.to_mkldnn()
             if layout == "quantized" and "axis" in content:
-                return torch._make_per_channel_quantized_tensor(
-                    values, parts["scales"], parts["zeros"], content["axis"]
-                )
+                return quantized(values, parts["scales"], parts["zeros"], content["axis"])
             if layout == "quantized":
-                scale = self.value(content["scale"])
-                return torch._make_per_tensor_quantized_tensor(values, scale, content["zero"])
+                return quantized(values, self.value(content["scale"]), content["zero"])
             shared = {"size": content["shape"], "check_invariants": True, "device": _CPU}
             if layout == "sparse_coo":
                 return torch.sparse_coo_tensor(

@@ -13,6 +13,7 @@ from safeckpt.format.manifest import MAX_DIMENSIONS
 from safeckpt.format.shards import Placement
 from safeckpt.format.tree import SURROGATES, TreeEncoder, to_base64
 from safeckpt.format.writer import Payload
+from safeckpt.torch_private.tensors import require_quantized, sparse_parts
 
 _INLINE_BYTES = 4096
 _NUMPY_DTYPES = {
@@ -133,6 +134,7 @@ class StateEncoder(TreeEncoder):
             layout, facts["dtype"] = "quantized", _constant(tensor.dtype)
             if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
                 self.refuse(tensor, "Its values are packed below a byte: store them dequantized.")
+            require_quantized(self._name(None))
             parts = {"values": tensor.int_repr()}
             if tensor.qscheme() is torch.per_tensor_affine:
                 facts |= {"scale": self.node(tensor.q_scale()), "zero": tensor.q_zero_point()}
@@ -141,16 +143,16 @@ class StateEncoder(TreeEncoder):
                 parts["scales"] = tensor.q_per_channel_scales()
                 parts["zeros"] = tensor.q_per_channel_zero_points()
         elif layout == "jagged":
-            nested: Any = tensor
-            facts["axis"] = nested._ragged_idx
-            parts = {name: getattr(nested, name)() for name in ("values", "offsets", "lengths")}
+            facts["axis"] = [isinstance(size, torch.SymInt) for size in tensor.shape].index(True)
+            parts = {name: getattr(tensor, name)() for name in ("values", "offsets", "lengths")}
         elif tensor.is_nested:
             layout, parts = "nested", {str(i): part for i, part in enumerate(tensor.unbind())}
         elif tensor.is_mkldnn:
             layout, parts = "mkldnn", {"values": tensor.to_dense()}
         elif tensor.is_sparse:
             facts = {"shape": list(tensor.shape), "coalesced": tensor.is_coalesced()}
-            parts = {"values": tensor._values(), "indices": tensor._indices()}
+            values, indices = sparse_parts(self._name(None), tensor)
+            parts = {"values": values, "indices": indices}
         else:
             facts["shape"] = list(tensor.shape)
             by_row = layout in ("sparse_csr", "sparse_bsr")
@@ -196,8 +198,7 @@ class StateEncoder(TreeEncoder):
             self.refuse(tensor, f"It has over {MAX_DIMENSIONS} dimensions: reshape it.")
         key: Hashable
         if placement:  # the same on every rank, though a shard may be empty on some
-            storage = tensor.untyped_storage()._cdata
-            key = (storage, tensor.storage_offset(), tensor.dtype, placement)
+            key = (tensor.untyped_storage(), tensor.storage_offset(), tensor.dtype, placement)
         elif 0 in shape:  # every empty tensor has the pointer 0
             key = ("empty", id(tensor))
         else:  # the pointer alone, unless another view starts there: most tensors never need more

@@ -1,9 +1,8 @@
 """DTensors to a shard and its placement, and back."""
 
-import dataclasses
 import functools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from safeckpt.format import shards
 from safeckpt.format.memory import DTYPE_CODES
 from safeckpt.format.stored import Array
 from safeckpt.format.values import Target
+from safeckpt.torch_private import dtensor as private
 
 
 def in_use() -> bool:
@@ -24,21 +24,26 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def require_placements(owner: str, named: Mapping[str, Any]) -> None:
+    for key, tensor in named.items() if in_use() else ():
+        for placement in tensor.placements if is_dtensor(tensor) else ():
+            private.split_factor(f"{owner}.{key}", placement)
+
+
 def _splits(tensor: Any) -> tuple[tuple[int, int], ...] | None:
     """The placements as cuts made one after another, or None if they are not such cuts."""
     splits: list[tuple[int, int]] = []
     for axis, placement in reversed(list(enumerate(tensor.placements))):
-        kind = type(placement).__name__
-        if kind == "Replicate":
+        if type(placement).__name__ == "Replicate":
             continue
-        if kind not in ("Shard", "_StridedShard"):
+        if (factor := private.split_factor("A DTensor", placement)) is None:
             return None
         # A strided shard, as FSDP2 makes over tensor parallelism, cuts after the later axes did.
         dimension, pieces, at = placement.dim % tensor.ndim, 1, 0
-        while pieces < getattr(placement, "split_factor", 1) and at < len(splits):
+        while pieces < factor and at < len(splits):
             pieces *= tensor.device_mesh.size(splits[at][0]) if splits[at][1] == dimension else 1
             at += 1
-        if pieces != getattr(placement, "split_factor", 1):
+        if pieces != factor:
             return None
         splits.insert(at, (axis, dimension))
     return tuple(splits)
@@ -51,7 +56,7 @@ def _held(tensor: Any) -> tuple[tuple[tuple[int, int], ...], shards.Box] | None:
     if splits is None or coordinate is None:
         return None
     box = shards.box_at(tensor.shape, mesh.shape, splits, coordinate)
-    local = tensor._local_tensor
+    local = private.local(tensor)
     fits = shards.extent(box) == local.shape or not (all(box) or local.numel())
     return (splits, box) if fits else None
 
@@ -77,7 +82,7 @@ class Unsharder:
     def __call__(self, tensor: Any) -> tuple[torch.Tensor, shards.Placement | None] | str:
         if not is_dtensor(tensor):
             return "Of tensor subclasses only DTensor is stored: convert it to a plain tensor."
-        mesh, local, held = tensor.device_mesh, tensor._local_tensor, _held(tensor)
+        mesh, local, held = tensor.device_mesh, private.local(tensor), _held(tensor)
         if type(local) not in (torch.Tensor, torch.nn.Parameter):
             if not hasattr(local, "wait"):  # the result of a collective that is under way
                 return f"Its shards are of type {type(local).__name__}: convert them to tensors."
@@ -106,16 +111,6 @@ class Unsharder:
         return self._meshes[id(mesh)][1]
 
 
-def _distributed(block: torch.Tensor, like: Any) -> torch.Tensor:
-    """Not by ``from_local``, which would move a shard that is offloaded to the mesh's device."""
-    local, spec = like._local_tensor, like._spec
-    if block.dtype != like.dtype:
-        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=block.dtype))
-    kind = sys.modules["torch.distributed.tensor"].DTensor
-    result: torch.Tensor = kind(block.to(local.device).view(local.shape), spec, requires_grad=False)
-    return result
-
-
 def shard_like(whole: Any, live: Any) -> Any:
     """This rank's part of a whole tensor, if its live counterpart is distributed."""
     if not is_dtensor(live) or type(whole) not in (torch.Tensor, torch.nn.Parameter):
@@ -123,7 +118,7 @@ def shard_like(whole: Any, live: Any) -> Any:
     if whole.shape != live.shape:
         return whole
     part = whole.detach()[tuple(slice(at.start, at.stop) for at in _box(live))]
-    return _distributed(part.contiguous(), live)
+    return private.with_shard(part.contiguous(), live)
 
 
 def targets(counterparts: Iterable[tuple[Any, Any]]) -> dict[str, Target]:
@@ -135,5 +130,5 @@ def targets(counterparts: Iterable[tuple[Any, Any]]) -> dict[str, Target]:
         rows = () if live.dtype in DTYPE_CODES else (live.element_size(),)  # stored as bytes
         if array.shape == (*live.shape, *rows):
             box = _box(live) + shards.whole(rows)
-            found[array.name] = Target(box, functools.partial(_distributed, like=live))
+            found[array.name] = Target(box, functools.partial(private.with_shard, like=live))
     return found

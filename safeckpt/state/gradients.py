@@ -2,21 +2,21 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
+
+from safeckpt.torch_private.tensors import version
 
 Named = Iterable[tuple[str, torch.Tensor]]
 
 #: Stands for a gradient that the loop zeroes in place. Optimizers treat zeros and None differently.
 ZEROS = "zeros"
 
-
-class _Use(NamedTuple):
-    gradient: "weakref.ref[torch.Tensor]"
-    version: int
-    reused: bool  # the loop zeroes this optimizer's gradients in place
+#: A gradient as a step left it, its version, and whether the loop zeroes that optimizer's in place.
+#: A plain tuple, since every step makes one for each parameter.
+_Use = tuple["weakref.ref[torch.Tensor]", int, bool]
 
 
 class Gradients:
@@ -48,9 +48,9 @@ class Gradients:
         used, groups = self._used, optimizer.param_groups
         held = (parameter for group in groups for parameter in group["params"])
         seen = [(id(each), gradient) for each in held if (gradient := each.grad) is not None]
-        reused = any(key in used and used[key].gradient() is gradient for key, gradient in seen)
+        reused = any(key in used and used[key][0]() is gradient for key, gradient in seen)
         for key, gradient in seen:
-            used[key] = _Use(weakref.ref(gradient), gradient._version, reused)
+            used[key] = weakref.ref(gradient), version(gradient), reused
         if all(map(_is_paused, groups)):
             return
         # A scaler leaves it to a fused optimizer to skip a step. Asking would wait for the device.
@@ -64,11 +64,11 @@ class Gradients:
         for name, parameter in named:
             if not parameter.is_leaf or (gradient := parameter.grad) is None:
                 continue
-            use = self._used.get(id(parameter))
-            if use is None or use.gradient() is not gradient:
+            used, then, reused = self._used.get(id(parameter), (None, 0, False))
+            if used is None or used() is not gradient:
                 pending[name] = gradient
-            elif use.version == gradient._version:
-                if use.reused and _is_plain(gradient):
+            elif then == version(gradient):
+                if reused and _is_plain(gradient):
                     pending[name] = ZEROS
             else:
                 pending[name] = ZEROS if _is_plain(gradient) and not gradient.any() else gradient
@@ -102,7 +102,7 @@ class Gradients:
             elif isinstance(value, str):
                 zeros = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
                 parameter.grad = zeros
-                self._used[id(parameter)] = _Use(weakref.ref(zeros), zeros._version, True)
+                self._used[id(parameter)] = weakref.ref(zeros), version(zeros), True
             elif _is_plain(value):
                 parameter.grad = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
             else:

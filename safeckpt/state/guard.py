@@ -7,6 +7,7 @@ import torch
 from safeckpt.errors import NonFiniteError, bullets
 from safeckpt.format.collector import collector_paused
 from safeckpt.format.memory import slices
+from safeckpt.torch_private.tensors import joined
 
 _SUMMABLE = (torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.complex128)
 # Small tensors are joined and looked at together: a call costs more than summing one.
@@ -46,7 +47,7 @@ def _suspects(items: list[Item], dtype: torch.dtype) -> list[Item]:
     totals = []
     for batch in batches:
         tensors = [item[1] for item in batch]
-        values = torch._utils._flatten_dense_tensors(tensors) if tensors[1:] else tensors[0]
+        values = joined(tensors) if tensors[1:] else tensors[0]
         overflows = dtype is torch.float16
         totals.append(torch.sub(*torch.aminmax(values)) if overflows else values.sum())
     clear = torch.stack(totals).isfinite().tolist()  # one wait for the device

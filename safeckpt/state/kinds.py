@@ -35,9 +35,9 @@ _TORCHDATA = ("torchdata.stateful_dataloader", "StatefulDataLoader")
 _PROXIES = (
     ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
     ("accelerate.scheduler", "AcceleratedScheduler", "scheduler"),
-    ("lightning.pytorch.core.optimizer", "LightningOptimizer", "_optimizer"),
-    ("pytorch_lightning.core.optimizer", "LightningOptimizer", "_optimizer"),
-    ("lightning.fabric.wrappers", "_FabricOptimizer", "_optimizer"),
+    ("lightning.pytorch.core.optimizer", "LightningOptimizer", "optimizer"),
+    ("pytorch_lightning.core.optimizer", "LightningOptimizer", "optimizer"),
+    ("lightning.fabric.wrappers", "_FabricOptimizer", "optimizer"),
 )
 
 
@@ -71,10 +71,25 @@ def _is_imitation(value: Any) -> bool:
     """An optimizer such as Lookahead, which has the base class and not its insides."""
     if not isinstance(value, torch.optim.Optimizer):
         return False
-    if not {"state", "param_groups", "_optimizer_step_post_hooks"} <= vars(value).keys():
+    if not {"state", "param_groups"} <= vars(value).keys() or not _keeps_hooks(value):
         return True
     is_own = type(value).state_dict is not torch.optim.Optimizer.state_dict
     return is_own and not {"state", "param_groups"} <= value.state_dict().keys()
+
+
+def _keeps_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step hook ends up in this optimizer, and not in one that it stands for."""
+
+    def hook(*_: Any) -> None:
+        pass
+
+    try:
+        handle = torch.optim.Optimizer.register_step_post_hook(optimizer, hook)
+    except AttributeError:
+        return False
+    with handle:
+        held = vars(optimizer).values()
+        return any(isinstance(each, dict) and each.get(handle.id) is hook for each in held)
 
 
 def _innermost(value: Any) -> Any:

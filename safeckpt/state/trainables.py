@@ -7,6 +7,7 @@ import torch
 
 from safeckpt.state.base import Restoring
 from safeckpt.state.gradients import Gradients
+from safeckpt.torch_private.tensors import require_versions
 
 Named = Mapping[str, torch.Tensor]
 
@@ -15,6 +16,7 @@ class Trainables:
     """One object's parameters. Each call takes them anew, since loading may replace them."""
 
     def __init__(self, owner: str, named: Named, gradients: Gradients) -> None:
+        require_versions(owner)
         self._owner, self._gradients = owner, gradients
         #: The frozen ones as the script built them, and as the run that goes on did.
         self._script = self._built = frozen_in(named)

@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import safeckpt
-from safeckpt.state.modules import ddp
+from safeckpt.torch_private import ddp
 from tests.distributed.training import (
     DDP,
     SAMPLES,
@@ -73,7 +73,7 @@ def test_three_ranks_resume_exactly(outcomes):
 
 
 def train_with_fresh_buckets(root, **options):
-    ddp._dictate = lambda *_: None
+    ddp.dictate = lambda *_: None
     return train(root, **options)
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import warn
+from safeckpt.state import dtensor
 from safeckpt.state.base import (
     Action,
     Adapter,
@@ -17,12 +18,15 @@ from safeckpt.state.base import (
     Shared,
     copy_into,
     nothing,
+    paired,
 )
 from safeckpt.state.copies import copied
 from safeckpt.state.modules import ddp, fsdp
-from safeckpt.state.modules.fit import EXTRA_STATE, load, misfits, place
+from safeckpt.state.modules.fit import load, misfits, place
 from safeckpt.state.modules.unwrap import Survey
 from safeckpt.state.trainables import Trainables, freeze, frozen_in
+from safeckpt.torch_private.modules import EXTRA_STATE, buffers
+from safeckpt.torch_private.tensors import version
 
 _HELD_BYTES = 64 << 20
 
@@ -33,7 +37,16 @@ class ModuleAdapter(Adapter[nn.Module]):
 
     def __init__(self, name: str, target: nn.Module, shared: Shared) -> None:
         super().__init__(name, target, shared)
-        self._trainables = Trainables(name, self._survey().parameters, shared.gradients)
+        named = self._survey().parameters
+        self._trainables = Trainables(name, named, shared.gradients)
+        self._warned = False
+        # These refuse what this torch does not let us store, now and not hours into the run.
+        self._wrappers()
+        fsdp.records(name, target, named)
+        dtensor.require_placements(name, named)
+
+    def _wrappers(self) -> list[Any]:
+        return ddp.wrappers_in(self.name, self.target, self.shared.ranks)
 
     def _survey(self) -> Survey:
         fsdp.reshard(self.target)
@@ -48,8 +61,11 @@ class ModuleAdapter(Adapter[nn.Module]):
         with survey.unwrapped() as module:
             state = module.state_dict()
         notes = {"eval": survey.evaluating(), **self._trainables.capture(named)}
-        if wrappers := ddp.capture(self.target, self.shared.ranks):
-            notes["ddp"] = wrappers
+        if wrappers := self._wrappers():
+            notes["ddp"] = list(map(ddp.capture, wrappers))
+            if not self._warned and (notice := ddp.without_buckets(self.name, wrappers, "saved")):
+                self._warned = True
+                warn(notice)
         if unreduced := fsdp.capture(self.name, self.target, named):
             notes["unreduced"] = unreduced
         notes["uninitialized"] = [key for key, value in state.items() if is_lazy(value)]
@@ -58,8 +74,10 @@ class ModuleAdapter(Adapter[nn.Module]):
         return Captured(state, notes, "nan", _parameters_in(state, named))
 
     def counterparts(self, outline: Saved) -> Iterator[tuple[Any, Any]]:
-        yield from super().counterparts(Saved(outline.state))
-        named = self._survey().parameters
+        survey = self._survey()
+        with survey.unwrapped() as module:
+            live, named = module.state_dict(), survey.parameters
+        yield from paired(outline.state, live)
         yield from ((array, named.get(key)) for key, array in outline.notes["gradients"].items())
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
@@ -74,7 +92,7 @@ class ModuleAdapter(Adapter[nn.Module]):
             restoring.problems += [f"{self.name}.{key}: {why}" for key, why in found.items()]
             return nothing
         apply_trainables = self._trainables.check(survey.parameters, notes, restoring)
-        apply_ddp = ddp.check(self.name, self.target, self.shared.ranks, notes, restoring)
+        apply_ddp = ddp.check(self.name, self._wrappers(), notes, restoring)
         apply_fsdp = fsdp.check(self.name, self.target, survey.parameters, notes, restoring)
         for key in lazy:  # loading would try to copy from them
             del state[key]
@@ -103,8 +121,8 @@ class ModuleAdapter(Adapter[nn.Module]):
     def hold(self) -> Action:
         survey = self._survey()
         evaluating, undo_trainables = survey.evaluating(), self._trainables.hold(survey.parameters)
-        modules, undo_ddp = survey.modules.values(), ddp.hold(self.target, self.shared.ranks)
-        slots = [(each, *item) for each in modules for item in each._buffers.items()]
+        modules, undo_ddp = survey.modules.values(), ddp.hold(self._wrappers())
+        slots = [(each, *item) for each in modules for item in buffers(each).items()]
         extras = [(each, copied(each.get_extra_state())) for each in modules if _has_extra(each)]
         copies, versions, room = [], [], _HELD_BYTES
         for key, tensor in (*self.target.named_buffers(), *survey.parameters.items()):
@@ -114,21 +132,21 @@ class ModuleAdapter(Adapter[nn.Module]):
                 room -= size
                 copies.append((tensor, tensor.detach().clone()))
             else:
-                versions.append((key, tensor, tensor._version))
+                versions.append((key, tensor, version(tensor)))
 
         def undo() -> None:
             survey.set_modes(set(evaluating))
             undo_trainables(survey.parameters)
             undo_ddp()
             for module, key, buffer in slots:
-                if key in module._buffers and module._buffers[key] is not buffer:
-                    module._buffers[key] = buffer
+                if key in buffers(module) and buffers(module)[key] is not buffer:
+                    buffers(module)[key] = buffer
             for module, extra in extras:
                 module.set_extra_state(copied(extra))
             for tensor, copy in copies:
                 if tensor.shape == copy.shape:
                     copy_into(tensor, copy)
-            if changed := [key for key, tensor, version in versions if tensor._version != version]:
+            if changed := [key for key, tensor, then in versions if version(tensor) != then]:
                 warn(
                     f"The code above the inner loop changed {self.name}.{changed[0]}, and has now "
                     "done so twice in this epoch, so the resume is not exact. Run that code only "

@@ -9,24 +9,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
 from safeckpt import rng
 from safeckpt.state.base import copy_into, distinct, misfit
+from safeckpt.torch_private import modules as private
+from safeckpt.torch_private.modules import EXTRA_STATE, METADATA, IncompatibleKeys
+from safeckpt.torch_private.tensors import copy_all
 
 MISSING = "missing from the checkpoint"
 UNEXPECTED = "only in the checkpoint"
-EXTRA_STATE = "_extra_state"
-
-_METHODS = (
-    *("state_dict", "_save_to_state_dict", "get_extra_state"),
-    *("load_state_dict", "_load_from_state_dict", "set_extra_state"),
-)
-_HOOKS = (
-    *("_state_dict_hooks", "_state_dict_pre_hooks"),
-    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-)
 
 
 def misfits(module: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
@@ -80,8 +72,8 @@ def load(module: nn.Module, live: Mapping[str, Any], state: dict[str, Any]) -> A
     if live.keys() == state.keys() and _only_copies(module, live, state):
         # torch's own takes time in the square of the number of sibling modules.
         with torch.no_grad():
-            torch._foreach_copy_(list(live.values()), [state[key] for key in live])
-        return _IncompatibleKeys([], [])
+            copy_all(list(live.values()), [state[key] for key in live])
+        return IncompatibleKeys([], [])
     for key, tensor in live.items():
         if not _is_dense(tensor) or not distinct(tensor) or key.endswith(EXTRA_STATE):
             continue
@@ -99,14 +91,10 @@ def load(module: nn.Module, live: Mapping[str, Any], state: dict[str, Any]) -> A
 
 def _only_copies(module: nn.Module, live: Mapping[str, Any], state: Mapping[str, Any]) -> bool:
     """Whether ``load_state_dict`` would do no more than copy into the tensors of ``live``."""
-    kinds = set()
-    for each in module.modules():
-        kinds.add(type(each))
-        if any(vars(each).get(name) for name in (*_HOOKS, *_METHODS)):
-            return False
     return (
         bool(live)
-        and all(getattr(k, name) is getattr(nn.Module, name) for k in kinds for name in _METHODS)
+        and private.shows_hooks(module)
+        and private.is_ordinary(module)
         and not torch.__future__.get_swap_module_params_on_conversion()
         and all(
             type(tensor) is torch.Tensor
@@ -121,19 +109,18 @@ def _only_copies(module: nn.Module, live: Mapping[str, Any], state: Mapping[str,
 
 def _owner_with_logic(module: nn.Module, key: str) -> str | None:
     """The path of the innermost module around a key that does not load the ordinary way."""
+    if not private.shows_hooks(module):  # any part may have some
+        return ""
     owner, path = None, str(key).split(".")[:-1]
     if type(module).load_state_dict is not nn.Module.load_state_dict:
         owner = ""
     for depth in range(len(path) + 1):
-        if (
-            type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-            or module._load_state_dict_pre_hooks
-            or module._load_state_dict_post_hooks
-        ) and not hasattr(module, "reshard"):  # FSDP2's hook only reshards
+        # FSDP2's hook only reshards.
+        if private.has_loading_logic(module) and not hasattr(module, "reshard"):
             owner = ".".join(path[:depth])
-        if depth == len(path) or path[depth] not in module._modules:
+        if depth == len(path) or path[depth] not in private.children(module):
             break
-        if (child := module._modules[path[depth]]) is None:
+        if (child := private.children(module)[path[depth]]) is None:
             break
         module = child
     return owner
@@ -160,6 +147,6 @@ def below(state: Mapping[str, Any], path: str) -> "OrderedDict[str, Any]":
         )
 
     part = inside(state)
-    if hasattr(state, "_metadata"):
-        vars(part)["_metadata"] = inside(state._metadata)
+    if hasattr(state, METADATA):
+        vars(part)[METADATA] = inside(getattr(state, METADATA))
     return part

@@ -1,6 +1,6 @@
 """What FSDP2 keeps beside its sharded parameters: gradients that it has not reduced yet."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import nn
 from safeckpt.errors import UnsupportedTypeError
 from safeckpt.imported import imported_types
 from safeckpt.state.base import Action, Restoring
+from safeckpt.torch_private import fsdp as private
+from safeckpt.torch_private.fsdp import Record
 
 
 def _sharded(module: nn.Module) -> list[Any]:
@@ -24,28 +26,20 @@ def reshard(module: nn.Module) -> None:
         each.reshard()
 
 
-def _parameters(
-    module: nn.Module, named: Mapping[str, torch.Tensor]
-) -> Iterator[tuple[str, Any, Any]]:
-    """The name of each parameter, with FSDP2's records of it and of its group."""
-    states = [each._get_fsdp_state() for each in _sharded(module)]
-    names = {id(value): key for key, value in named.items()} if states else {}
-    for state in states:
-        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-            for record in group.fsdp_params if group else ():
-                if id(record.sharded_param) in names:
-                    yield names[id(record.sharded_param)], record, group
+def records(name: str, module: nn.Module, named: Mapping[str, torch.Tensor]) -> dict[str, Record]:
+    """FSDP2's record of each parameter, by the parameter's name."""
+    found = [record for each in _sharded(module) for record in private.records(name, each)]
+    names = {id(value): key for key, value in named.items()} if found else {}
+    return {names[key]: record for record in found if (key := id(record.parameter)) in names}
 
 
 def capture(name: str, module: nn.Module, named: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """This rank's whole gradients, left by ``set_requires_gradient_sync(False)``."""
     gradients = {}
-    for key, record, group in _parameters(module, named):
-        gradient = record.unsharded_accumulated_grad
-        if gradient is None and hasattr(record, "_unsharded_param"):
-            gradient = record._unsharded_param.grad
+    for key, record in records(name, module, named).items():
+        gradient = record.gradient()
         is_plain = gradient is None or type(gradient) is torch.Tensor
-        if group._partial_reduce_output is not None or not is_plain:
+        if record.is_partly_reduced or not is_plain:
             raise UnsupportedTypeError(
                 f"{name}.{key} has a gradient that FSDP2 has reduced over only a part of its 2-D "
                 "mesh, which cannot be stored. Call step() and save() only after a backward pass "
@@ -64,9 +58,9 @@ def check(
     restoring: Restoring,
 ) -> Action:
     saved = notes.get("unreduced", {})
-    records = {key: (record, group) for key, record, group in _parameters(module, named)}
+    live = records(name, module, named)
     for key, value in saved.items():
-        fits = key in records and not records[key][0].is_dtensor and not restoring.resized
+        fits = key in live and not live[key].is_tensor_parallel and not restoring.resized
         if not fits or value.shape != named[key].shape:
             restoring.problems.append(
                 f"{name}.{key}: saved in the middle of gradient accumulation, with a gradient "
@@ -74,11 +68,7 @@ def check(
             )
 
     def apply() -> None:
-        for key, (record, group) in records.items():
-            group._partial_reduce_output = None
-            if hasattr(record, "_unsharded_param"):
-                record._unsharded_param.grad = None
-            value = saved[key].to(record.device, copy=True) if key in saved else None
-            record.unsharded_accumulated_grad = value  # the next backward pass adds to it
+        for key, record in live.items():
+            record.set_gradient(saved.get(key))
 
     return apply

@@ -7,33 +7,25 @@ from torch import nn
 
 from safeckpt.errors import UnsupportedTypeError
 from safeckpt.imported import imported_types
+from safeckpt.torch_private import modules as private
+from safeckpt.torch_private.modules import buffers, children, parameters
 
-# By name, since a wrapper cannot be in use before its module is imported, and some import slowly.
-_WRAPPERS = (
-    ("torch.nn", "DataParallel", "module"),
-    ("torch.nn.parallel", "DistributedDataParallel", "module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    (
-        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-        "ActivationWrapper",
-        "_checkpoint_wrapped_module",
-    ),
-)
 #: What wrappers put into the keys of other people's files.
-WRAPPER_KEYS = {attribute for _, _, attribute in _WRAPPERS} | {"_fsdp_wrapped_module"}
+WRAPPER_KEYS = {"module", *private.PRIVATE_WRAPPER_KEYS}
 
 
-def _wrapper_types() -> tuple[type, ...]:
-    return tuple(kind for home, name, _ in _WRAPPERS for kind in imported_types(home, name))
+def _is_wrapper(module: nn.Module) -> bool:
+    parallel = nn.DataParallel, nn.parallel.DistributedDataParallel
+    return isinstance(module, parallel) or private.is_private_wrapper(module)
 
 
-def _inner(module: nn.Module, wrappers: tuple[type, ...]) -> nn.Module:
+def _inner(module: nn.Module) -> nn.Module:
     # A subclass that adds state of its own is more than a wrapper.
-    while isinstance(module, wrappers) and not (module._parameters or module._buffers):
-        children = list(module._modules.values())
-        if len(children) != 1 or children[0] is None:
+    while _is_wrapper(module) and not (parameters(module) or buffers(module)):
+        inside = list(children(module).values())
+        if len(inside) != 1 or inside[0] is None:
             break
-        module = children[0]
+        module = inside[0]
     return module
 
 
@@ -41,15 +33,18 @@ class Survey:
     """A module's parts by the names that they have without wrappers, found in one walk."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self._name, self._kinds = name, _wrapper_types()
+        private.require_members(name, module)
+        self._name = name
         self._refused = imported_types("torch.distributed.fsdp", "FullyShardedDataParallel")
-        self.root = _inner(module, self._kinds)
+        self.root = _inner(module)
         #: These hold a shared module or a tied parameter under each of its names.
         self.modules: dict[str, nn.Module] = {}
         self.parameters: dict[str, nn.Parameter] = {}
         #: The outermost wrapper of each wrapped module, with the place where it sits.
         self._slots: list[tuple[nn.Module, str, nn.Module]] = []
-        self._outermost, self._special = module, self._kinds + self._refused
+        self._outermost = module
+        #: The types that have turned out to be neither wrappers nor refused.
+        self._plain: set[type] = set()
         self._check(self.root)
         self._walk(self.root, "", "")
 
@@ -62,15 +57,18 @@ class Survey:
 
     def _walk(self, module: nn.Module, path: str, prefix: str) -> None:
         self.modules[path] = module
-        for key, parameter in module._parameters.items():
+        for key, parameter in parameters(module).items():
             if parameter is not None:
                 self.parameters[prefix + key] = parameter
-        for key, child in module._modules.items():
+        for key, child in children(module).items():
             if child is None:
                 continue
-            if isinstance(child, self._special):
-                self._slots.append((module, key, child))
-                child = _inner(child, self._kinds)
+            if type(child) not in self._plain:
+                if _is_wrapper(child):
+                    self._slots.append((module, key, child))
+                    child = _inner(child)
+                else:
+                    self._plain.add(type(child))
                 self._check(child)
             self._walk(child, prefix + key, f"{prefix}{key}.")
 
@@ -79,11 +77,11 @@ class Survey:
         """The module as if nothing in it had been wrapped. The wrappers go back in afterwards."""
         try:
             for parent, key, wrapper in self._slots:
-                parent._modules[key] = _inner(wrapper, self._kinds)
+                children(parent)[key] = _inner(wrapper)
             yield self.root
         finally:
             for parent, key, wrapper in self._slots:
-                parent._modules[key] = wrapper
+                children(parent)[key] = wrapper
 
     def evaluating(self) -> list[str]:
         # A frozen TorchScript module has no mode.
@@ -95,7 +93,7 @@ class Survey:
             if getattr(each, "training", None) == (key in evaluating):
                 each.training = key not in evaluating
         for wrapper in (self._outermost, *(slot[2] for slot in self._slots)):
-            inner = _inner(wrapper, self._kinds)
+            inner = _inner(wrapper)
             while wrapper is not inner:
                 wrapper.training = getattr(inner, "training", False)
                 (wrapper,) = wrapper.children()

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import MismatchError, bullets, warn
@@ -18,6 +17,7 @@ from safeckpt.state import dtensor
 from safeckpt.state.base import paired
 from safeckpt.state.modules.fit import MISSING, UNEXPECTED, below, load, misfits
 from safeckpt.state.modules.unwrap import WRAPPER_KEYS, Survey
+from safeckpt.torch_private.modules import METADATA, IncompatibleKeys
 
 T = TypeVar("T")
 
@@ -92,14 +92,14 @@ def _renamed(saved: Mapping[str, Any], live: Mapping[str, Any]) -> "OrderedDict[
         new = key if new != key and (new in saved or new in state) else new
         state[new] = value
         paths[key.rpartition(".")[0]] = new.rpartition(".")[0]
-    if metadata := getattr(saved, "_metadata", None):
+    if metadata := getattr(saved, METADATA, None):
         moved = {new: metadata[old] for old, new in paths.items() if old in metadata}
-        vars(state)["_metadata"] = {**metadata, **moved}
+        vars(state)[METADATA] = {**metadata, **moved}
     return state
 
 
 def _clean_metadata(saved: Mapping[str, Any], where: str) -> None:
-    metadata = getattr(saved, "_metadata", None) or {}
+    metadata = getattr(saved, METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(
         type(key) is str and isinstance(entry, dict) and type(entry.get("version", 1)) is int
         for key, entry in metadata.items()
@@ -118,7 +118,7 @@ def _fill_ties(state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None
 
 def apply_weights(
     model: nn.Module, saved: Any, where: str, name: str, *, named: bool, strict: bool
-) -> _IncompatibleKeys:
+) -> IncompatibleKeys:
     if not isinstance(saved, Mapping) or not all(isinstance(key, str) for key in saved):
         raise MismatchError(f"{where} holds a {type(saved).__name__}, not a state dict.")
     _clean_metadata(saved, where)
@@ -156,7 +156,7 @@ def apply_weights(
             )
         if casts:
             warn(f"Weights from {where} are cast to the model's dtypes:\n{bullets(casts, 3)}")
-        result: _IncompatibleKeys = load(module, live, state)
+        result: IncompatibleKeys = load(module, live, state)
         return result
 
 

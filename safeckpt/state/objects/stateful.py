@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved
+from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Shared
 from safeckpt.state.copies import copied, is_small
+from safeckpt.torch_private.stateful import has_started
 
 
 class StatefulAdapter(Adapter[Any]):
@@ -33,8 +34,12 @@ class StatefulLoaderAdapter(Adapter[Any]):
 
     kind = "stateful"
 
+    def __init__(self, name: str, target: Any, shared: Shared) -> None:
+        super().__init__(name, target, shared)
+        has_started(name, target)  # it refuses a loader that cannot say
+
     def capture(self) -> Captured:
-        started, state = self.target._iterator is not None, self.target.state_dict()
+        started, state = has_started(self.name, self.target), self.target.state_dict()
         if not started:  # leave the start, and its draw, to the loop
             self.target.load_state_dict(copied(state))
         return Captured(state, {"started": started})

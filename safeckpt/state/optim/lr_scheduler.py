@@ -7,8 +7,9 @@ from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Sha
 from safeckpt.state.copies import copied, differences, require_storable
 from safeckpt.state.optim import lr_state
 from safeckpt.state.optim.hyperparameters import Rescale, base_rate, merged, reordered
+from safeckpt.torch_private.stateful import LAST_RATES, NESTED, require_scheduler
 
-_RATES = ("base_lrs", "_last_lr")
+_RATES = ("base_lrs", LAST_RATES)
 _BY_GROUP = (*_RATES, "lr_lambdas", "max_lrs", "min_lrs", "base_momentums", "max_momentums")
 
 
@@ -18,6 +19,7 @@ class SchedulerAdapter(Adapter[Any]):
 
     def __init__(self, name: str, target: Any, shared: Shared) -> None:
         super().__init__(name, target, shared)
+        require_scheduler(name, target)
         state = lr_state.state_of(target)
         require_storable(state, name)
         rates = [base_rate(group) for group in target.optimizer.param_groups]
@@ -72,7 +74,7 @@ class SchedulerAdapter(Adapter[Any]):
 
 
 def _type(scheduler: Any) -> str:
-    nested = ", ".join(map(_type, getattr(scheduler, lr_state.NESTED, ())))
+    nested = ", ".join(map(_type, getattr(scheduler, NESTED, ())))
     return type(scheduler).__name__ + (f"({nested})" if nested else "")
 
 

@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from safeckpt.state.optim.hyperparameters import resolved
+from safeckpt.torch_private.stateful import NESTED
 
-NESTED, FUNCTIONS = "_schedulers", "lr_lambdas"
+FUNCTIONS = "lr_lambdas"
 
 
 def _is_code(value: Any) -> bool:

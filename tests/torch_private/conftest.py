@@ -1,0 +1,1 @@
+from tests.distributed.conftest import launcher, run  # noqa: F401
