@@ -10,7 +10,7 @@ import safeckpt
 
 PACKAGE = Path(safeckpt.__file__).parent
 # storage/ may not import torch, which import-linter checks.
-EXEMPT = ("torch_private", "storage", "audit")
+EXEMPT = ("torch_private", "storage")
 #: Private names that are not torch's: the standard library's, and a class of Lightning's.
 OTHERS = {
     *("_asdict", "_fields", "_make", "_replace", "_exit", "_getframe", "_config"),

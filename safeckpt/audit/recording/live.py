@@ -24,6 +24,7 @@ from safeckpt.audit.recording import loops
 from safeckpt.audit.recording.digests import ARRAYS, is_number, local_part, text_of
 from safeckpt.audit.records import Live
 from safeckpt.state.registry import Registry
+from safeckpt.torch_private.audited import SCHEDULER_BOOKKEEPING, persistent_buffers
 
 # Limits that keep a look quick beside a large dataset.
 _MOST_NODES, _MOST_ITEMS, _DEEPEST, _SAMPLE = 5000, 32, 6, 4096
@@ -75,7 +76,7 @@ class _Walk:
         # Too much else is as long as some bias.
         self._shapes = {shape for shape in map(_shape, tensors) if len(shape) > 1}
         for module in (each.target for each in adapters if each.kind == "module"):
-            tensors += _persistent_buffers(module)
+            tensors += persistent_buffers(module)
         self._registered = {id(each.target) for each in adapters} | set(map(id, tensors))
         self._memory = set(map(_address, tensors)) - {0}
 
@@ -131,7 +132,7 @@ class _Walk:
         if isinstance(value, rng.GENERATOR_TYPES):
             return self._note(node, "generator", rng.get_state(value))
         if isinstance(value, nn.Module):
-            if tensors := self._unregistered([*value.parameters(), *_persistent_buffers(value)]):
+            if tensors := self._unregistered([*value.parameters(), *persistent_buffers(value)]):
                 self._seen.update((id(tensor), tensor) for tensor in tensors)
                 return self._note(node, "module", [text_of(one, _SAMPLE) for one in tensors])
             return self._attributes(node._replace(role="aside"))
@@ -139,7 +140,9 @@ class _Walk:
             if isinstance(value, base):
                 if self._wraps_registered(value, name):
                     return ()
-                return self._note(node, name, _public(value.state_dict()))
+                state = value.state_dict()
+                kept = {key: state[key] for key in state if key not in SCHEDULER_BOOKKEEPING}
+                return self._note(node, name, kept)
         if not self._is_users(kind.__module__) and hasattr(kind, "load_state_dict"):
             # By its attributes: a library's state_dict() may gather from other ranks.
             return self._attributes(node, always=True)
@@ -230,20 +233,6 @@ def _is_outside_libraries(module: str | None) -> bool:
         return module in ("__main__", "__mp_main__")
     installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
     return not installed and not file.startswith(sysconfig.get_path("stdlib") + os.sep)
-
-
-def _public(state: dict[str, Any]) -> dict[str, Any]:
-    """A scheduler that is rebuilt at the right epoch differs in its private counts."""
-    return {key: value for key, value in state.items() if key not in ("_step_count", "_last_lr")}
-
-
-def _persistent_buffers(module: nn.Module) -> list[torch.Tensor]:
-    return [
-        buffer
-        for each in module.modules()
-        for name, buffer in each._buffers.items()
-        if buffer is not None and name not in each._non_persistent_buffers_set
-    ]
 
 
 def _shape(tensor: torch.Tensor) -> tuple[int, ...]:

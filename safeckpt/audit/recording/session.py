@@ -27,6 +27,7 @@ from safeckpt.data.loader import DataLoader
 from safeckpt.distributed.group import Group
 from safeckpt.manager import CheckpointManager
 from safeckpt.state.registry import Registry
+from safeckpt.torch_private.audited import dataset_of
 
 _MOST_CALLS = 1000
 _LONGEST_SOCKET_DIRECTORY = 80  # a socket's whole path has about 100 bytes
@@ -115,7 +116,7 @@ class Session:
 
     def handed_out(self, source: Any, batch: Any) -> None:
         """``source`` is safeckpt's loader, or a torch iterator, which knows only its dataset."""
-        dataset = source.dataset if isinstance(source, DataLoader) else source._dataset
+        dataset = source.dataset if isinstance(source, DataLoader) else dataset_of(source)
         names = [
             name
             for built in self._built()
