@@ -34,7 +34,7 @@ from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.registry import Registry
 from safeckpt.state.restore import Restore
 from safeckpt.state.snapshot import Snapshot, take_snapshot
-from safeckpt.storage import Location, Options, resolve
+from safeckpt.storage import Location, Options, resolve, same_place
 from safeckpt.storage.base import split
 from safeckpt.storage.root import Root
 
@@ -119,7 +119,9 @@ class Checkpointer:
 
         request = parse_which(which)
         source = self.root if request is not None else self._elsewhere(which)
-        catalog = writer.catalog if str(source) == str(self.root) else Catalog(source)
+        own = self.root.store, self.root.path
+        is_root = source is self.root or same_place((source.store, source.path), own)
+        catalog = writer.catalog if is_root else Catalog(source)
         group.from_first("restore()", writer.start)
         if isinstance(which, Chosen):
             stored = which.stored
@@ -136,7 +138,7 @@ class Checkpointer:
         group.everywhere("restore()", restore.warn)  # now, in case warnings are errors
         checkpoint = Checkpoint(source.store, stored)
         step = self.step if "global_step" in skipped else checkpoint.step
-        is_own = source.store.describe(split(stored.path)[0]) == str(self.root)
+        is_own = same_place((source.store, split(stored.path)[0]), own)
         return Reading(checkpoint, restore, step, is_own)
 
     def apply(self, reading: Reading) -> None:

@@ -76,7 +76,7 @@ class Rehearsal:
         root = self._checkpointer.root
         path = staged_path(join(root.path, "probe"))
         try:
-            if not root.is_local:  # a local one was made with the lock
+            if not root.store.os_path(root.path):  # a local one was made with the lock
                 root.store.make_directory(root.path)
             root.store.write(path, len(_PROBE), lambda: [_PROBE])
         except OSError as error:
@@ -105,7 +105,8 @@ class Rehearsal:
                 f"A save would fail at this point, with {type(error).__name__}: {error}. Make "
                 "the state_dict() of every registered object work from the first step on."
             )
-        is_judge = checkpointer.group.rank == 0 and checkpointer.root.is_local
+        root = checkpointer.root
+        is_judge = checkpointer.group.rank == 0 and root.store.os_path(root.path)
         return self._lack_of_room(snapshot) if is_judge and self.is_over else None
 
     def _lack_of_room(self, snapshot: Snapshot) -> str | None:

@@ -50,7 +50,7 @@ class Donors:
         key = copy.origin, copy.file.record.name
         try:
             check_files([copy.file])
-            if self._root.is_local or key not in self._trusted:
+            if self._root.store.reads_are_cheap or key not in self._trusted:
                 read_all(copy.reads, int)
         except CorruptCheckpointError:
             return False

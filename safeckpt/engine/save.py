@@ -118,7 +118,7 @@ class Saver:
                 digest = Digest.of(text)
             store.sync_directory(directory)
         except FileNotFoundError:
-            if rank and root.is_local and attempt.name not in root.names():
+            if rank and store.os_path(directory) and attempt.name not in root.names():
                 return _Written([], {}, None, 0)  # rank 0 will miss this rank's file, and say why
             raise
         return _Written(**_table(common, records), own_table=digest, size=size)

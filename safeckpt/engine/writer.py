@@ -132,4 +132,4 @@ class Writer:
             self._swept = set(names)
 
     def _delete(self, names: list[Name]) -> None:
-        parallel_map(self.root.delete, names, 1 if self.root.is_local else self.root.store.threads)
+        parallel_map(self.root.delete, names, self.root.store.removal_threads)

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from safeckpt import hooks
-from safeckpt.storage.base import Store
+from safeckpt.storage.base import Store, may_pass, same_place
 from safeckpt.storage.local import LocalStore, local_path
+
+__all__ = ["Location", "Options", "describe", "may_pass", "resolve", "same_place"]
 
 Location: TypeAlias = "str | os.PathLike[str]"
 Options: TypeAlias = "Mapping[str, Any] | None"

@@ -1,7 +1,8 @@
 """What the commit protocol needs from a file system."""
 
+import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeAlias
 
@@ -12,6 +13,24 @@ Content: TypeAlias = Callable[[], Iterable[bytes | memoryview]]
 #: Fills the buffers, in order, with the bytes from an offset on. Raises ``EOFError`` if the
 #: stored file really ends sooner, and ``OSError`` if only the transfer did.
 ReadInto: TypeAlias = Callable[[int, Sequence[memoryview]], None]
+
+
+_PASSING = {
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY),
+    *(errno.ENOSPC, errno.EDQUOT),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    errno.ENOTCONN,  # a FUSE mount whose daemon is restarting
+}
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether a storage error may go away by itself: an outage, throttling or a full disk.
+
+    A missing bucket or permission will not. A request that a store has given up is an ``EIO``.
+    """
+    return isinstance(error, ConnectionError | TimeoutError) or (
+        isinstance(error, OSError) and error.errno in _PASSING
+    )
 
 
 class Source(ABC):
@@ -45,6 +64,10 @@ class Source(ABC):
             read_into(offset, [memoryview(data)])
         return data
 
+    def os_path(self, path: str) -> str | None:
+        """The path for the operating system's own calls, if they reach this store."""
+        return None
+
     def is_file(self, path: str) -> bool:
         try:
             self.size(path)
@@ -59,6 +82,20 @@ class Store(Source):
     #: Whether ``publish`` goes through a staged file. If it cannot rename that, it writes in place,
     #: and a crash can leave the file torn, with the staged one beside it.
     stages = True
+    #: Whether a write that raised may have happened all the same, or may yet.
+    writes_may_land_late = True
+    #: Whether reading a file back costs much less than writing it again.
+    reads_are_cheap = False
+    #: How many removals are worth running at once.
+    removal_threads: int
+
+    def identity(self, path: str) -> Hashable:
+        """Equal for all spellings of one place, on any store."""
+        return self.describe(path)
+
+    def is_link(self, path: str) -> bool:
+        """Whether it is a symbolic link, which ``remove`` takes without its target."""
+        return False
 
     @abstractmethod
     def names(self, directory: str) -> list[str]:
@@ -99,6 +136,11 @@ class Store(Source):
     @abstractmethod
     def remove_directory(self, path: str) -> None:
         """Remove a directory if it is there and empty, with any unfinished uploads into it."""
+
+
+def same_place(first: tuple[Store, str], second: tuple[Store, str]) -> bool:
+    """Whether two pairs of a store and a path name one file or directory."""
+    return first[0].identity(first[1]) == second[0].identity(second[1])
 
 
 def split(path: str) -> tuple[str, str]:

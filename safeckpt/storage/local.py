@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from safeckpt.storage.base import Content, ReadInto, Store, join, split
 
@@ -41,9 +41,26 @@ def local_path(text: str) -> str:
 class LocalStore(Store):
     threads = min(max(os.cpu_count() or 1, 2), 8)
     read_size = 1 << 20  # small enough to be hashed while it is still in the processor's cache
+    removal_threads = 1
+    writes_may_land_late = False
+    reads_are_cheap = True
 
     def describe(self, path: str) -> str:
         return os.path.normpath(path)
+
+    def os_path(self, path: str) -> str:
+        return path
+
+    def identity(self, path: str) -> Hashable:
+        try:
+            status = os.stat(path)
+        except OSError:
+            return local_path(path)
+        # This sees through bind mounts and ignored case. Some FUSE mounts number no inodes.
+        return (status.st_dev, status.st_ino) if status.st_ino else local_path(path)
+
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
 
     def size(self, path: str) -> int:
         try:

@@ -45,7 +45,7 @@ _taking = threading.Lock()
 
 
 def take_lock(root: Root) -> Lock | None:
-    if not root.is_local:
+    if not root.store.os_path(root.path):
         return None
     root.store.make_directory(root.path)
     with _taking:

@@ -1,7 +1,6 @@
 """The commit protocol: fill a fresh directory, make it durable, write the manifest last."""
 
 import contextlib
-import os
 import re
 import secrets
 import time
@@ -9,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from safeckpt.storage.base import Store, join
-from safeckpt.storage.local import STAGED, LocalStore
+from safeckpt.storage.local import STAGED
 from safeckpt.threads import parallel_map
 
 MANIFEST = "manifest.json"
@@ -66,7 +65,6 @@ class Root:
 
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path = store, path
-        self.is_local = isinstance(store, LocalStore)
 
     def __str__(self) -> str:
         return self.store.describe(self.path)
@@ -110,7 +108,7 @@ class Root:
                 join(directory, MANIFEST), len(manifest), lambda: in_pieces(manifest)
             )
         except OSError:
-            if self.is_local:  # here an error is final
+            if not self.store.writes_may_land_late:
                 self.abandon(name)
                 raise
             # The write may have happened, or may yet: delete nothing.
@@ -131,7 +129,7 @@ class Root:
     def delete(self, name: Name) -> None:
         """Remove what safeckpt wrote in a directory: first, and durably, the manifest."""
         directory = self.directory(name)
-        if self.is_local and os.path.islink(directory):  # its files belong to another root
+        if self.store.is_link(directory):  # its files belong to another root
             self.store.remove(directory)
             return
         self.store.remove(join(directory, MANIFEST))
@@ -139,5 +137,5 @@ class Root:
             self.store.sync_directory(directory)
         files = self.store.names(directory)
         ours = [join(directory, f) for f in files if is_data_file(f) or _is_staged_manifest(f)]
-        parallel_map(self.store.remove, ours, 1 if self.is_local else self.store.threads)
+        parallel_map(self.store.remove, ours, self.store.removal_threads)
         self.store.remove_directory(directory)

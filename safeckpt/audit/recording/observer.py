@@ -65,7 +65,8 @@ class Recorder(hooks.Observer):
     def on_build(
         self, manager: "CheckpointManager", root: "Root", registry: "Registry", group: "Group"
     ) -> None:
-        track = self._session.track_at(Path(root.path)) if root.is_local else None
+        path = root.store.os_path(root.path)
+        track = self._session.track_at(Path(path)) if path else None
         if track is None:
             self._refuse(f"its manager did not ask for a stand-in for {root}")
         self._session.built(track, manager, registry, group)

@@ -24,7 +24,7 @@ _RANGE_NOT_SATISFIABLE = 416
 class RemoteStore(Store):
     """Subclasses supply single requests, which may raise anything."""
 
-    threads = 8
+    threads = removal_threads = 8
     read_size = 16 << 20
 
     def __init__(self, address: Address) -> None:

@@ -25,7 +25,7 @@ _WRITE_SIZE = 4 << 20
 
 
 class GenericStore(RemoteStore):
-    threads = 4  # each open file has a buffer, of a size that the file system chooses
+    threads = removal_threads = 4  # each has a client, and each open file a buffer
 
     def names(self, directory: str) -> list[str]:
         def names(client: _Client) -> list[str]:

@@ -13,7 +13,7 @@ import math
 import re
 import threading
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 from safeckpt.storage.base import Content, join, split
@@ -54,6 +54,9 @@ class ObjectStore(RemoteStore):
         if address.path == "/":
             raise ValueError(f"{address.prefix} names no bucket. Write {address.prefix}bucket/run.")
         self._options = {**self._options_in_url(), **address.options}
+
+    def identity(self, path: str) -> Hashable:
+        return self.package, *self._locate(path)
 
     def size(self, path: str) -> int:
         try:
