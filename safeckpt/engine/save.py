@@ -36,6 +36,7 @@ class _Written(NamedTuple):
     tensors: dict[str, Entry]
     own_table: Digest | None
     size: int
+    format_version: int = 1
 
 
 def unshared_root(root: object, rank: int) -> MismatchError:
@@ -69,6 +70,7 @@ class Saver:
             self._check_shared(directory, reports)
             size = sum(report.size for report in reports)
             summary = Summary.now(step=step, size=size, world_size=group.size, **facts)
+            summary.format_version = max(report.format_version for report in reports)
             manifest = dump_manifest(summary, _body(snapshot, share, reports))
             known, committing = (summary, len(manifest)), True
             writer.commit(attempt.name, manifest, Stored(writer.root.store, directory, known))
@@ -121,7 +123,10 @@ class Saver:
             if rank and store.os_path(directory) and attempt.name not in root.names():
                 return _Written([], {}, None, 0)  # rank 0 will miss this rank's file, and say why
             raise
-        return _Written(**_table(common, records), own_table=digest, size=size)
+        version = snapshot.format_version
+        return _Written(
+            **_table(common, records), own_table=digest, size=size, format_version=version
+        )
 
     def _check_shared(self, directory: str, reports: list[_Written]) -> None:
         if len(reports) > 1:

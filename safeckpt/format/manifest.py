@@ -16,7 +16,8 @@ from safeckpt.errors import CorruptCheckpointError, FormatVersionError, Unsuppor
 from safeckpt.format.collector import collector_paused
 from safeckpt.version import __version__
 
-FORMAT_VERSION = 1
+#: The newest that this release reads. A checkpoint is written in the lowest that can hold it.
+FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 100_000_000  # what the safetensors package allows a header
 MAX_DIMENSIONS = 64
 
@@ -158,7 +159,7 @@ def _versions() -> dict[str, str]:
 class Summary(BaseModel):
     """What listing and retention need. It can be read without the body."""
 
-    format_version: Annotated[Count, Field(ge=1)] = FORMAT_VERSION
+    format_version: Annotated[Count, Field(ge=1)] = 1
     created: AwareDatetime
     step: Count | None = None  # a single file has none
     size: Count  # of the tensor data, in bytes

@@ -28,6 +28,8 @@ class Captured:
     refuse: Literal["nothing", "nan", "nonfinite"] = "nothing"
     #: By id, the tensors here that are parameters, and whether each is trainable.
     parameters: dict[int, bool] = field(default_factory=dict)
+    #: Higher if a release that reads only older versions would misread this state.
+    format_version: int = 1
 
 
 @dataclass

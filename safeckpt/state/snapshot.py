@@ -25,6 +25,8 @@ class Snapshot:
     #: The optimizers that hold no parameter of anything else.
     strays: list[str] = field(default_factory=list)
     optimizer_steps: int = 0
+    #: The lowest version of the format that can hold all this.
+    format_version: int = 1
 
     def check_finite(self) -> None:
         check_finite((k, self.payloads[k].tensor, strict) for k, strict in self.guarded.items())
@@ -47,6 +49,7 @@ def take_snapshot(registry: Registry, *, stopping: bool = False) -> Snapshot:
         notes = encoder.encode(each.notes, name, (name, "~"))
         _note_uses(snapshot, name, each, encoder, "nothing")
         snapshot.objects[name] = StoredObject(kind=kind, state=state, notes=notes)
+        snapshot.format_version = max(snapshot.format_version, each.format_version)
         if kind == "optimizer":
             held = sum(len(group["params"]) for group in each.state["param_groups"])
             loose = [p.name for value, p in encoder.uses if id(value) in each.parameters]

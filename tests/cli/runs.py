@@ -9,6 +9,7 @@ import xxhash
 from torch import nn
 
 import safeckpt
+from safeckpt.format.manifest import FORMAT_VERSION
 
 LOSSES = {2: 0.9, 4: 0.25, 6: math.nan, 8: 0.5}
 
@@ -90,7 +91,7 @@ def from_the_future(checkpoint):
     manifest = checkpoint / "manifest.json"
     _, summary, body = manifest.read_bytes().split(b"\n", 2)
     fields = json.loads(summary.removeprefix(b'"summary":').removesuffix(b","))
-    head = json.dumps({**fields, "format_version": fields["format_version"] + 1}).encode()
+    head = json.dumps({**fields, "format_version": FORMAT_VERSION + 1}).encode()
     digest = xxhash.xxh3_128_hexdigest(head).encode()
     manifest.write_bytes(b'{"safeckpt":"%s",\n"summary":%s,\n%s' % (digest, head, body))
 

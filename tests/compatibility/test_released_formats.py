@@ -8,12 +8,11 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.format.manifest import FORMAT_VERSION
 from tests.compatibility import run
 from tests.format.support import assert_identical
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[1])
 def stored(request, tmp_path):
     return shutil.copytree(Path(__file__).parent / f"v{request.param}", tmp_path / "copy")
 

@@ -145,9 +145,9 @@ def test_a_reformatted_manifest_is_reported_as_changed(run, edit):
 
 def test_a_newer_format_always_raises(run, tmp_path):
     latest = run.manager.save()
-    write_manifest(latest.path, {"format_version": 2, "all": "new"}, {})
+    write_manifest(latest.path, {"format_version": 3, "all": "new"}, {})
     for use in (run.manager.restore, lambda: safeckpt.checkpoints(tmp_path), latest.verify):
-        with pytest.raises(safeckpt.FormatVersionError, match=r"version 2.*Upgrade"):
+        with pytest.raises(safeckpt.FormatVersionError, match=r"version 3.*Upgrade"):
             use()
 
 
