@@ -4,7 +4,6 @@ import os
 from typing import IO, Any
 
 from torch import nn
-from torch.nn.modules.module import _IncompatibleKeys
 
 from safeckpt.catalog import read_from
 from safeckpt.checkpoint import Checkpoint, locate
@@ -22,6 +21,7 @@ from safeckpt.storage.base import Source, Store, split
 from safeckpt.storage.local import LocalStore
 from safeckpt.storage.root import MANIFEST
 from safeckpt.storage.stream import StreamSource, write_stream
+from safeckpt.torch_private.modules import IncompatibleKeys
 
 
 def save(obj: Any, f: "Location | IO[bytes]", *, storage_options: Options = None) -> None:
@@ -70,7 +70,7 @@ def load_weights(
     name: str = "model",
     strict: bool = True,
     storage_options: Options = None,
-) -> _IncompatibleKeys:
+) -> IncompatibleKeys:
     """Load one model's weights from a root, a checkpoint or a file, whatever wraps either side.
 
     Returns the missing and the unexpected keys, as ``load_state_dict`` does.

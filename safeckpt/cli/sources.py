@@ -91,7 +91,7 @@ def locate(text: str, options: Options, *, pick: bool = True) -> Place:
 
 def destination(text: str, source: Place, options: Options) -> Place:
     """A file to write that is neither the source nor a part of any checkpoint."""
-    out = Place(*resolve(text, options))
+    out = Place(*resolve(text, options, "write"))
     if isinstance(out.store, LocalStore) and isinstance(source.store, LocalStore):
         same = out.exists() and os.path.samefile(out.path, source.path)
     else:

@@ -16,8 +16,6 @@ OTHERS = {
     *("_asdict", "_fields", "_make", "_replace", "_exit", "_getframe", "_config"),
     *("_register_atexit", "_run_exitfuncs", "_FabricOptimizer"),
 }
-#: It names only the type that ``load_weights`` returns, and would fail at import, not in silence.
-KNOWN = {"files.py: _IncompatibleKeys"}
 
 
 def used(tree):
@@ -68,7 +66,7 @@ def sources():
 
 
 def test_private_torch_names_are_used_in_one_place():
-    assert strays(sources()) - KNOWN == set()
+    assert strays(sources()) == set()
 
 
 def test_the_scan_finds_attributes_imports_and_strings():
