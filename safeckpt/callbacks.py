@@ -6,6 +6,7 @@ from signal import Signals
 from typing import TYPE_CHECKING
 
 from safeckpt import rng
+from safeckpt.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from safeckpt.checkpoint import Checkpoint
@@ -41,22 +42,27 @@ class Dispatcher:
         several = isinstance(callbacks, Iterable) and not isinstance(callbacks, Callback | str)
         given = list(callbacks) if several else [callbacks]  # type: ignore[arg-type]
         self._callbacks = [_checked(each) for each in given if each is not None]
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
-    def run(self, call: Callable[[Callback], object]) -> Exception | None:
+    def __bool__(self) -> bool:
+        return bool(self._callbacks)
+
+    @property
+    def prepares_saves(self) -> bool:
+        return any(type(each).before_save is not Callback.before_save for each in self._callbacks)
+
+    def run(self, call: Callable[[Callback], object]) -> BaseException | None:
         """Returns the first exception. Later ones are logged."""
-        if not self._callbacks:
-            return None
         first = None
-        with rng.preserved():
+        with uninterrupted(), rng.preserved():
             for callback in self._callbacks:
                 try:
                     call(callback)
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     first = _earlier(first, error)
         return first
 
-    def keep(self, error: Exception | None) -> None:
+    def keep(self, error: BaseException | None) -> None:
         if error is not None:
             self._error = _earlier(self._error, error)
 
@@ -66,7 +72,7 @@ class Dispatcher:
             raise error
 
 
-def _earlier(first: Exception | None, second: Exception) -> Exception:
+def _earlier(first: BaseException | None, second: BaseException) -> BaseException:
     if first is None:
         return second
     _log.error("Another callback has failed too.", exc_info=second)

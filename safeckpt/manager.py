@@ -24,6 +24,7 @@ from safeckpt.policy.retention import Retention
 from safeckpt.policy.save_every import Schedule
 from safeckpt.signals.handlers import SignalWatch
 from safeckpt.state.config import Config
+from safeckpt.state.copies import same
 from safeckpt.storage import Location, Options
 
 _log = logging.getLogger("safeckpt")
@@ -98,7 +99,7 @@ class CheckpointManager:
             process_group=process_group,
             progress=progress,
         )
-        self._rehearsal = Rehearsal(engine)
+        self._rehearsal = Rehearsal(engine, prepared_later=self._callbacks.prepares_saves)
         self._in_background = background
         self._phase = _Phase.WATCHFUL
         #: The calls of step(): all of them, those before the script's last save() or restore(),
@@ -151,13 +152,13 @@ class CheckpointManager:
         if hooks.observer:
             which = hooks.observer.before_restore(self, which)
         reading = self._checkpointer.read(which, skip=skip, new_hyperparameters=new_hyperparameters)
-        if reading:
-            with uninterrupted():
+        checkpoint = reading.checkpoint if reading else None
+        with uninterrupted():
+            if reading:
                 self._checkpointer.apply(reading)
                 self._steps_asked = self._steps_saved = self._steps
                 self._schedule.restart()
-        checkpoint = reading.checkpoint if reading else None
-        self._notify(lambda callback: callback.on_restore(self, checkpoint))
+            self._notify(lambda callback: callback.on_restore(self, checkpoint))
         self._report()
         if hooks.observer:
             hooks.observer.on_restore(self, checkpoint)
@@ -168,7 +169,7 @@ class CheckpointManager:
         if self._phase is not _ROUTINE:
             self._begin("step()")
         engine, schedule = self._checkpointer, self._schedule
-        engine.step += 1
+        engine.step = engine.step + 1  # not in place, in case the script has set it to a tensor
         self._steps += 1
         if (
             self._phase is not _ROUTINE
@@ -189,7 +190,7 @@ class CheckpointManager:
             pulse = engine.group.pulse_now(self._pulse())
         if pulse.save_has_ended:
             pulse = engine.group.pulse_now(self._pulse())
-            self._finish_background()
+            self._finish_background(whole=False)
         if pulse.signal or pulse.save_is_due or (every and not engine.step % every):
             self._save(None, None, in_background=self._in_background)
         self._report()
@@ -265,13 +266,18 @@ class CheckpointManager:
         self._saved(checkpoint)
         return checkpoint
 
-    def _finish_background(self) -> None:
-        if checkpoint := self._checkpointer.background.finish():
-            self._saved(checkpoint)
+    def _finish_background(self, *, whole: bool = True) -> None:
+        """``whole`` also waits for the done-callbacks of its future."""
+        background = self._checkpointer.background
+        if whole or background.outcome is None:
+            background.join()
+        with uninterrupted():
+            if checkpoint := background.finish():
+                self._saved(checkpoint)
 
     def _saved(self, checkpoint: Checkpoint) -> None:
         self._steps_saved = self._steps_asked
-        self._notify(lambda callback: callback.on_save(self, checkpoint))
+        self._notify_saved("on_save", lambda callback: callback.on_save(self, checkpoint))
 
     def _report(self) -> None:
         """Raise what went wrong on the side, now that this call's own work is done."""
@@ -284,7 +290,8 @@ class CheckpointManager:
     def _stop(self, signal: int) -> NoReturn:
         """The state is saved. The signal may have come to another rank only."""
         self._signals.received = self._signals.received or signal
-        self._notify(lambda callback: callback.on_preempt(self, Signals(signal)))
+        if not self._signals.has_stopped:
+            self._notify_saved("on_preempt", lambda each: each.on_preempt(self, Signals(signal)))
         # Not raised, since a scheduler requeues the job by its exit status.
         if (failure := self._checkpointer.background.take_failure()) is not None:
             warn(f"A background save failed before the preemption: {failure!r}")
@@ -299,7 +306,9 @@ class CheckpointManager:
             )
         self._phase = _Phase.WATCHFUL
 
-    def _run(self, call: Callable[[Callback], object]) -> Exception | None:
+    def _run(self, call: Callable[[Callback], object]) -> BaseException | None:
+        if not self._callbacks:
+            return None
         try:
             self._phase = _Phase.CALLBACK
             return self._callbacks.run(call)
@@ -309,9 +318,29 @@ class CheckpointManager:
     def _notify(self, call: Callable[[Callback], object]) -> None:
         self._callbacks.keep(self._run(call))
 
+    def _notify_saved(self, hook: str, call: Callable[[Callback], object]) -> None:
+        """What these callbacks change is too late for the checkpoint."""
+        if not self._callbacks:
+            return
+        before = self._checkpointer.registry.extra.mark()
+        self._notify(call)
+        if not same(before, self._checkpointer.registry.extra.mark()):
+            try:
+                warn(
+                    f"A callback's {hook} has changed manager.extra after the save, so a run that "
+                    "resumes from that checkpoint will lack the change. Make it in before_save."
+                )
+            except Warning as warning:
+                self._callbacks.keep(warning)
+
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure if it had one."""
-        if self._phase is not _Phase.CALLBACK and not self._checkpointer.background.is_this_thread:
+        background = self._checkpointer.background
+        if self._phase is _Phase.CALLBACK or background.is_this_thread:
+            return
+        background.join()
+        # Callbacks swap the global generators, so on_save is left to the training thread.
+        if not (background.is_for_another_thread and isinstance(background.outcome, Checkpoint)):
             self._finish_background()
             self._report()
 

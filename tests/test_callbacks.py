@@ -1,6 +1,9 @@
 import random
 import signal
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -140,3 +143,58 @@ def test_a_callback_may_not_drive_its_manager(tmp_path, call):
 def test_what_is_no_callback_is_refused_at_once(tmp_path, given, remedy):
     with pytest.raises(TypeError, match=remedy):
         CheckpointManager(tmp_path, callbacks=given)
+
+
+def test_a_change_to_extra_that_no_checkpoint_gets_is_warned_of(tmp_path):
+    counting = doing("on_save", lambda manager: manager.extra.update(saves=1))
+    with pytest.warns(safeckpt.CheckpointWarning, match="on_save has changed.*in before_save"):
+        CheckpointManager(tmp_path, callbacks=[counting]).save()
+
+
+def test_an_exit_in_an_earlier_on_save_does_not_cancel_the_preemptions_save(tmp_path):
+    ckpt = CheckpointManager(tmp_path, callbacks=[doing("on_save", lambda _: sys.exit(0))])
+    with pytest.raises(SystemExit), ckpt:
+        ckpt.async_save().result()
+        signal.raise_signal(signal.SIGTERM)
+        ckpt.step()
+    assert steps(tmp_path) == [0, 1]
+
+
+def test_a_wait_on_another_thread_leaves_on_save_to_the_training_thread(tmp_path):
+    ckpt = CheckpointManager(tmp_path, callbacks=[recorder := Recorder()])
+    future = ckpt.async_save()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(ckpt.wait).result()
+    assert future.done() and recorder.events == [("saving", 0)]
+    ckpt.close()
+    assert recorder.events[1:] == [("saved", 0)]
+
+
+def test_ctrl_c_in_a_restore_does_not_skip_on_restore(tmp_path):
+    pressing = SimpleNamespace(
+        state_dict=dict, load_state_dict=lambda _: signal.raise_signal(signal.SIGINT)
+    )
+    ckpt = CheckpointManager(tmp_path, objects={"p": pressing}, callbacks=[recorder := Recorder()])
+    ckpt.save()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        ckpt.restore()
+    signal.signal(signal.SIGINT, before)
+    assert recorder.events[-1] == ("restored", 0)
+
+
+def test_on_preempt_comes_once_if_the_script_catches_preempted(tmp_path):
+    ckpt = CheckpointManager(tmp_path, callbacks=[recorder := Recorder()])
+    with pytest.raises(safeckpt.Preempted), ckpt, pytest.raises(safeckpt.Preempted):
+        signal.raise_signal(signal.SIGTERM)
+        ckpt.step()
+    assert recorder.events.count(("preempted", "SIGTERM")) == 1
+
+
+def test_state_that_before_save_makes_storable_passes_the_rehearsal(tmp_path):
+    tidying = doing("before_save", lambda manager: manager.extra.clear())
+    ckpt = CheckpointManager(tmp_path, save_every=3, callbacks=[tidying])
+    ckpt.extra["hook"] = lambda: None
+    for _ in range(3):
+        ckpt.step()
+    assert steps(tmp_path) == [3]

@@ -32,6 +32,7 @@ class Background(Generic[T]):
         #: The failure of a finished save, until someone takes it.
         self.failure: BaseException | None = None
         self._thread: threading.Thread | None = None
+        self._starter: threading.Thread | None = None
         self._running = threading.Lock()
 
     def start(self, work: Callable[[], T]) -> "Future[T]":
@@ -46,13 +47,14 @@ class Background(Generic[T]):
             if not turn.acquire(blocking=False):
                 return
             try:
-                self.outcome = result = work()
+                result = work()
             except BaseException as error:
                 self.outcome = error
                 future.set_exception(error)
             else:
                 if self.failure is None:
                     _unsettled.discard(self)
+                self.outcome = result
                 future.set_result(result)
             finally:
                 running.release()
@@ -60,6 +62,7 @@ class Background(Generic[T]):
         thread = threading.Thread(target=run, name="safeckpt-save", daemon=True)
         try:
             self._thread, self._running, self.in_flight = thread, running, True
+            self._starter = threading.current_thread()
             _unsettled.add(self)
             thread.start()
         except BaseException:
@@ -73,11 +76,22 @@ class Background(Generic[T]):
         """True in a done-callback of the future."""
         return self._thread is threading.current_thread()
 
-    def finish(self) -> T | None:
-        """Wait for the save in flight. Gives its result once; an exception goes to ``failure``."""
+    @property
+    def is_for_another_thread(self) -> bool:
+        """Whether the thread that started the save is alive, and is not this one."""
+        starter = self._starter
+        return bool(starter and starter is not threading.current_thread() and starter.is_alive())
+
+    def join(self) -> None:
+        """Wait for the save in flight, and for its future's done-callbacks."""
         if not self.is_this_thread:
             with self._running:
                 pass
+
+    def finish(self) -> T | None:
+        """Wait for the save's outcome. Gives its result once; an exception goes to ``failure``."""
+        if self.outcome is None:
+            self.join()
         outcome = self.outcome
         if isinstance(outcome, BaseException):
             outcome.__context__ = outcome.__context__ or self.failure
@@ -109,6 +123,7 @@ def _register_hooks() -> None:
 def _settle() -> None:
     failed = False
     for background in list(_unsettled):
+        background.join()
         background.finish()
         if (error := background.take_failure()) is not None:
             print("safeckpt: a background save failed, and nothing raised it:", file=sys.stderr)

@@ -228,10 +228,10 @@ class Checkpointer:
         self._restored_at = None
         return Capture(snapshot, agreed, facts, started)
 
-    def snapshot(self, *, stopping: bool = False) -> Snapshot:
+    def snapshot(self, *, stopping: bool = False, trial: bool = False) -> Snapshot:
         """This rank's state, encoded. Meanwhile its modules are unwrapped, so Ctrl-C must wait."""
         with uninterrupted(), collector_paused():
-            return take_snapshot(self.registry, stopping=stopping)
+            return take_snapshot(self.registry, stopping=stopping, trial=trial)
 
     def is_saved(self, capture: Capture) -> bool:
         """Whether the last checkpoint holds this very state."""

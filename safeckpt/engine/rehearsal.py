@@ -27,8 +27,9 @@ class Rehearsal:
     once one has. It changes nothing in the run, and raises each finding once.
     """
 
-    def __init__(self, checkpointer: Checkpointer) -> None:
-        self._checkpointer = checkpointer
+    def __init__(self, checkpointer: Checkpointer, *, prepared_later: bool) -> None:
+        """With ``prepared_later``, a callback may yet put the state right before each save."""
+        self._checkpointer, self._prepared_later = checkpointer, prepared_later
         self._steps = 0
         self._optimizer_steps = 0
         self._warned: set[str] = set()
@@ -62,7 +63,7 @@ class Rehearsal:
         def attempt() -> None:
             try:
                 finding = trial()
-            except (OSError, UnsupportedTypeError) as error:
+            except (OSError, UnsupportedTypeError, Warning) as error:
                 if will_save:
                     raise
                 finding = f"A save would fail: {error}"
@@ -97,10 +98,13 @@ class Rehearsal:
     def _capture(self) -> str | None:
         checkpointer = self._checkpointer
         try:
-            snapshot = checkpointer.snapshot()
-        except (UnsupportedTypeError, Warning):
-            raise
+            snapshot = checkpointer.snapshot(trial=True)
         except Exception as error:  # an object may have no state to give until later
+            if self._prepared_later:
+                _log.warning("A save would fail, unless before_save puts this right: %s", error)
+                return None
+            if isinstance(error, UnsupportedTypeError | Warning):
+                raise
             return (
                 f"A save would fail at this point, with {type(error).__name__}: {error}. Make "
                 "the state_dict() of every registered object work from the first step on."

@@ -28,7 +28,7 @@ class SignalWatch:
         self._chosen = None if isinstance(signals, str) and signals == "auto" else _parse(signals)
         self._earlier: dict[int, Any] = {}  # the handler that each watched signal had before
         self._interrupted = False
-        self._stopped = False
+        self.has_stopped = False
         self.received = 0
         self.in_block = False
         #: What ``received`` was when the last block ended.
@@ -41,7 +41,7 @@ class SignalWatch:
                 "This manager is inside a `with` block already. Leave that before starting another."
             )
         numbers = self._numbers()
-        self.received, self._interrupted, self._stopped = 0, False, False
+        self.received, self._interrupted, self.has_stopped = 0, False, False
         self.in_block, self.ended_by = True, 0
         self._earlier = {number: signal.getsignal(number) for number in numbers}
         if not numbers:
@@ -71,8 +71,8 @@ class SignalWatch:
         self.received = self.received or signum
         self._prepare_exit()
         earlier = self._users_handler(signum)
-        if earlier is not None and not self._stopped:
-            self._stopped = True
+        had_stopped, self.has_stopped = self.has_stopped, True
+        if earlier is not None and not had_stopped:
             earlier(signum, None)
         if signum == signal.SIGINT:
             raise KeyboardInterrupt

@@ -85,6 +85,10 @@ class Adapter(ABC, Generic[T]):
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         """Note what does not fit, changing nothing. If all fits, the result applies ``saved``."""
 
+    def minds_being_asked(self) -> bool:
+        """Whether ``capture`` cannot help changing the object now, so that no rehearsal may."""
+        return False
+
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
         """The tensors that an optimizer may hold, by the names that its state goes under."""
         return ()

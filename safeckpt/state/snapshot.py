@@ -8,6 +8,7 @@ from safeckpt.format.manifest import StoredObject
 from safeckpt.state.base import Captured
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.guard import check_finite
+from safeckpt.state.objects.generators import GeneratorAdapter
 from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.registry import Registry
 
@@ -32,12 +33,17 @@ class Snapshot:
         check_finite((k, self.payloads[k].tensor, strict) for k, strict in self.guarded.items())
 
 
-def take_snapshot(registry: Registry, *, stopping: bool = False) -> Snapshot:
-    """With ``stopping``, training is over. This changes nothing."""
+def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = False) -> Snapshot:
+    """With ``stopping``, training is over. A ``trial`` leaves out what asking would disturb."""
     for loader in registry.of(LoaderAdapter):
         loader.stopping = stopping
-    with rng.preserved() as random_state:  # someone's state_dict() may draw from it
-        captured = {name: a.capture() for name, a in registry.adapters.items() if name != "rng"}
+    asked = [a for a in registry.adapters.values() if not (trial and a.minds_being_asked())]
+    undo = [generator.hold() for generator in registry.of(GeneratorAdapter)]
+    with rng.preserved() as random_state:  # someone's state_dict() may draw from a generator
+        captured = {a.name: a.capture() for a in asked if a.kind not in ("generator", "rng")}
+    for action in undo:
+        action()
+    captured |= {a.name: a.capture() for a in asked if a.kind == "generator"}
     captured["rng"] = Captured(random_state)
 
     encoder = StateEncoder(Unsharder(registry.ranks))

@@ -158,3 +158,17 @@ def test_a_dtype_that_torch_cannot_copy_is_saved(tmp_path):
     manager.extra["packed"] = packed.view(torch.uint4)
     back = manager.async_save().result().load("extra")["packed"]
     assert back.dtype is torch.uint4 and torch.equal(back.view(torch.uint8), packed)
+
+
+def test_a_step_does_not_wait_for_a_done_callback(tmp_path, gate):
+    manager, stepped, called = CheckpointManager(tmp_path), threading.Event(), threading.Event()
+    outcome = []
+    manager.async_save().add_done_callback(
+        lambda _: (called.set(), outcome.append(stepped.wait(30)))
+    )
+    gate.set()
+    called.wait()
+    manager.step()
+    stepped.set()
+    manager.wait()
+    assert outcome == [True]

@@ -267,3 +267,10 @@ def test_very_deep_extra_is_refused_by_name(tmp_path):
         manager.extra = {"inner": manager.extra}
     with pytest.raises(safeckpt.UnsupportedTypeError, match="flatten it"):
         manager.save()
+
+
+def test_a_tensor_given_as_the_step_is_not_counted_up_in_place(tmp_path):
+    manager, count = CheckpointManager(tmp_path), torch.tensor(5)
+    manager.global_step = count
+    manager.step()
+    assert (count, manager.save().step) == (5, 6)

@@ -131,3 +131,21 @@ def test_a_disk_too_small_for_retention_gives_both_sizes(
         return
     with pytest.warns(safeckpt.CheckpointWarning, match=message):
         ckpt.step()
+
+
+def test_it_moves_no_generator_and_starts_no_loader(tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def later_draws(steps):
+        ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
+        loader = StatefulDataLoader(range(9), batch_size=9, shuffle=True, generator=theirs)
+        drawing = SimpleNamespace(
+            state_dict=lambda: {"x": torch.rand(1, generator=ours)}, load_state_dict=print
+        )
+        objects = {"g": ours, "drawing": drawing, "second_phase": loader}
+        ckpt = CheckpointManager(tmp_path, objects=objects, save_every=99)
+        for _ in range(steps):
+            ckpt.step()
+        return [torch.rand(1, generator=ours).item(), *(b.tolist() for b in [*loader, *loader])]
+
+    assert later_draws(3) == later_draws(0)

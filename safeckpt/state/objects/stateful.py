@@ -38,6 +38,9 @@ class StatefulLoaderAdapter(Adapter[Any]):
         super().__init__(name, target, shared)
         has_started(name, target)  # it refuses a loader that cannot say
 
+    def minds_being_asked(self) -> bool:
+        return not has_started(self.name, self.target)
+
     def capture(self) -> Captured:
         started, state = has_started(self.name, self.target), self.target.state_dict()
         if not started:  # leave the start, and its draw, to the loop
