@@ -12,7 +12,7 @@ from safeckpt.state.dtensor import is_dtensor
 from safeckpt.state.optim.optimizer import OptimizerAdapter
 from safeckpt.state.snapshot import Snapshot
 from safeckpt.storage.base import join
-from safeckpt.storage.local import staged_path
+from safeckpt.storage.staging import Leftovers, staged_path
 
 _MOST_STEPS = 1024  # to wait for an optimizer's first step
 _PROBE = b"safeckpt checks that it can write here. This file can be deleted.\n"
@@ -79,6 +79,8 @@ class Rehearsal:
         try:
             if not root.store.os_path(root.path):  # a local one was made with the lock
                 root.store.make_directory(root.path)
+            if self._checkpointer.group.rank == 0:  # those of killed jobs
+                Leftovers(root.store, join(root.path, "probe")).remove()
             root.store.write(path, len(_PROBE), lambda: [_PROBE])
         except OSError as error:
             # NFS may not show another node's new directory yet. A save finds an unshared root.

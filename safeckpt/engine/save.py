@@ -24,7 +24,7 @@ from safeckpt.format.stored import Stored
 from safeckpt.format.writer import TensorFile
 from safeckpt.progress import progress_bar
 from safeckpt.state.snapshot import Snapshot
-from safeckpt.storage.base import join
+from safeckpt.storage.base import join, may_pass
 from safeckpt.storage.root import in_pieces, rank_file
 from safeckpt.threads import parallel_map
 
@@ -39,8 +39,12 @@ class _Written(NamedTuple):
     format_version: int = 1
 
 
+class UnsharedRootError(MismatchError):
+    """Nothing was committed, and each rank has to remove its own files."""
+
+
 def unshared_root(root: object, rank: int) -> MismatchError:
-    return MismatchError(
+    return UnsharedRootError(
         f"Ranks 0 and {rank} do not see the same files at {root}. The root must be one that all "
         "ranks share: a network file system or an object store."
     )
@@ -79,7 +83,7 @@ class Saver:
         try:
             known = group.agree("a save", lambda: self._write(snapshot, share, attempt), commit)
         except BaseException as error:
-            if group.rank == 0 and not committing:
+            if (group.rank == 0 and not committing) or isinstance(error, UnsharedRootError):
                 writer.root.abandon(attempt.name)
             if isinstance(error, OSError):  # a later writer's sweep looks like that
                 group.from_first("the end of a save", writer.check_not_replaced)
@@ -109,20 +113,25 @@ class Saver:
                 self.trusted.add((str(attempt.name), file.name))
             return record
 
-        try:
+        def write_all() -> tuple[dict[str, File], Digest | None]:
             with progress_bar("Saving", size, self.progress if rank == 0 else False) as advance:
                 done = parallel_map(lambda file: write(file, advance), files, store.threads)
-            records, digest = {record.name: record for record in done}, None
-            if not alone:
-                table = Table.model_construct(objects=share.own_objects, **_table(own, records))
-                text = dump_table(table)
-                store.write(join(directory, rank_file(rank)), len(text), lambda: in_pieces(text))
-                digest = Digest.of(text)
-            store.sync_directory(directory)
-        except FileNotFoundError:
-            if rank and store.os_path(directory) and attempt.name not in root.names():
+            records = {record.name: record for record in done}
+            if alone:
+                return records, None
+            table = Table.model_construct(objects=share.own_objects, **_table(own, records))
+            text = dump_table(table)
+            store.write(join(directory, rank_file(rank)), len(text), lambda: in_pieces(text))
+            return records, Digest.of(text)
+
+        if rank and store.os_path(directory):  # a mount may not show another node's new directory
+            try:
+                store.make_directory(directory)
+            except OSError as error:
+                if may_pass(error) or store.names(root.path):
+                    raise
                 return _Written([], {}, None, 0)  # rank 0 will miss this rank's file, and say why
-            raise
+        records, digest = store.fill_directory(directory, write_all)
         version = snapshot.format_version
         return _Written(
             **_table(common, records), own_table=digest, size=size, format_version=version

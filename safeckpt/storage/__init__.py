@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from safeckpt import hooks
 from safeckpt.storage.base import Store, may_pass, same_place
 from safeckpt.storage.local import LocalStore, local_path
+from safeckpt.storage.paths import unescape
 
 __all__ = ["Location", "Options", "describe", "may_pass", "resolve", "same_place"]
 
@@ -43,7 +44,8 @@ def _parse(location: Location, storage_options: Options) -> tuple[Store, str]:
     if not text:
         raise ValueError('The path is empty. Name a location, or "." for the current directory.')
     if local := _LOCAL_URL.match(text):
-        return LocalStore(), local_path(text[local.end() :])
+        path = text[local.end() :]
+        return LocalStore(), local_path(unescape(path) if local[1] == "file" else path)
     if not _URL.match(text):
         if _MANGLED_URL.match(text):
             raise ValueError(

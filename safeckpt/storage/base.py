@@ -4,7 +4,9 @@ import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
 
 #: The bytes of one file. Each call starts over, so that a failed transfer can be tried again.
 #: A piece is flat, is at most a few MiB long, and stays valid for as long as it is referenced.
@@ -15,12 +17,14 @@ Content: TypeAlias = Callable[[], Iterable[bytes | memoryview]]
 ReadInto: TypeAlias = Callable[[int, Sequence[memoryview]], None]
 
 
-_PASSING = {
-    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY),
-    *(errno.ENOSPC, errno.EDQUOT),
+#: How a store says that it is out of reach for now.
+OUTAGES = {
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN),
     *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
     errno.ENOTCONN,  # a FUSE mount whose daemon is restarting
+    errno.ESHUTDOWN,  # a Lustre client that was evicted
 }
+FULL = {errno.ENOSPC, errno.EDQUOT}
 
 
 def may_pass(error: BaseException) -> bool:
@@ -29,7 +33,7 @@ def may_pass(error: BaseException) -> bool:
     A missing bucket or permission will not. A request that a store has given up is an ``EIO``.
     """
     return isinstance(error, ConnectionError | TimeoutError) or (
-        isinstance(error, OSError) and error.errno in _PASSING
+        isinstance(error, OSError) and error.errno in {*OUTAGES, *FULL, errno.EBUSY}
     )
 
 
@@ -101,8 +105,8 @@ class Store(Source):
     def names(self, directory: str) -> list[str]:
         """The names of the files and directories right inside; none if it does not exist.
 
-        A store that cannot be used at all (no such bucket, bad credentials) must not look empty:
-        it raises an ``OSError`` that is not a ``FileNotFoundError``.
+        A store that cannot be used at all (no such bucket, bad credentials), or cannot say, must
+        not look empty: it raises an ``OSError`` that is not a ``FileNotFoundError``.
         """
 
     @abstractmethod
@@ -127,7 +131,16 @@ class Store(Source):
 
     @abstractmethod
     def sync_directory(self, path: str) -> None:
-        """Make the creations and removals in a directory durable."""
+        """Make the creations and removals in a directory durable.
+
+        After an error, a second call proves nothing: the changes have to be made anew.
+        """
+
+    def fill_directory(self, path: str, write: Callable[[], T]) -> T:
+        """Make durable the files that ``write`` puts in a directory. It may be called again."""
+        result = write()
+        self.sync_directory(path)
+        return result
 
     @abstractmethod
     def remove(self, path: str) -> None:

@@ -15,6 +15,7 @@ from safeckpt.storage.cloud.gcs import GcsStore
 from safeckpt.storage.cloud.generic import GenericStore
 from safeckpt.storage.cloud.s3 import S3Store
 from safeckpt.storage.local import LocalStore, local_path
+from safeckpt.storage.paths import unescape
 
 
 def open_remote(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Store, str]:
@@ -23,7 +24,8 @@ def open_remote(url: str, storage_options: Mapping[str, Any] | None) -> tuple[St
     if address.chained:
         return GenericStore(address), address.path
     if address.protocol in ("file", "local"):  # it was behind a cache
-        return LocalStore(), local_path(address.show(address.path).partition("://")[2])
+        path = address.show(address.path).partition("://")[2]
+        return LocalStore(), local_path(unescape(path) if address.protocol == "file" else path)
     for kind in (S3Store, GcsStore, AzureStore):
         if address.protocol in kind.protocols and _is_served_by(address.protocol, kind.package):
             return kind(address), address.path

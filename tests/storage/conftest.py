@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from safeckpt.storage.cloud import retries
+from safeckpt.storage import retries
 from tests import servers
 from tests.storage.places import LOCAL, Place
 from tests.storage.proxy import Proxy

@@ -68,6 +68,7 @@ class Place:
             os.mkdir(self.base)
 
     def url(self, path="run"):
+        path = path.replace("%", "%25") if self.kind == "file" else path
         return f"{self._prefix}{self.base}/{path}"
 
     def relative(self, url):

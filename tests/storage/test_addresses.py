@@ -53,6 +53,26 @@ def test_a_url_that_cannot_work_is_refused_at_once(url):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("existing", "written", "meant"),
+    [
+        ([], "my%20runs/%C3%A9", "my runs/é"),
+        (["my runs"], "my%20runs/a", "my runs/a"),
+        (["my%20runs"], "my%20runs/a", "my%20runs/a"),
+        (["my%20runs/a", "my runs/a"], "my%20runs/a", "my%20runs/a"),  # release 0.1.0 saved there
+        (["my%20runs/a", "my runs/b"], "my%20runs/b", "my runs/b"),
+        ([], "10%25", "10%"),
+        *[([], name, name) for name in ("10%_a%20b", "top5%acc", "a%2Fb", "a%00", "a?b#c")],
+    ],
+)
+def test_a_file_url_is_decoded_unless_it_is_meant_as_written(tmp_path, existing, written, meant):
+    for name in existing:
+        (tmp_path / name).mkdir(parents=True)
+    for prefix in ("file://", "file://localhost", "simplecache::file://"):
+        assert resolve(f"{prefix}{tmp_path}/{written}")[1] == str(tmp_path.resolve() / meant)
+    assert resolve(tmp_path / written)[1] == str(tmp_path.resolve() / written)
+
+
 def test_options_must_be_a_mapping():
     with pytest.raises(TypeError, match="storage_options must be a mapping"):
         Address.parse("s3://bucket", "key=hunter2")

@@ -78,7 +78,7 @@ def test_nothing_is_deleted_while_the_outcome_of_a_commit_is_unknown(place, prox
 
 @pytest.mark.filterwarnings("ignore:.*could not be cleared:safeckpt.errors.CheckpointWarning")
 def test_a_save_succeeds_or_raises_wherever_the_connection_is_lost(place, proxy, monkeypatch):
-    monkeypatch.setattr("safeckpt.storage.cloud.retries.PATIENCE", 0)
+    monkeypatch.setattr("safeckpt.storage.retries.PATIENCE", 0)
     job = Job.at(place, keep_last=1)
     acknowledged, outcomes = job.save(1).step, set()
     for requests in itertools.count():

@@ -6,8 +6,9 @@ import threading
 
 import pytest
 
-from safeckpt.storage.cloud import objects, retries
-from safeckpt.storage.cloud.failures import TransientError
+from safeckpt.storage import retries
+from safeckpt.storage.cloud import objects
+from safeckpt.storage.retries import TransientError
 from tests import servers
 from tests.storage.contents import SMALL_PART, noise, sized
 from tests.storage.places import on_servers

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 import safeckpt
 from safeckpt.storage import lock
-from tests.storage.jobs import Job, litter, steps
+from tests.storage.jobs import LOCK, Job, litter, steps
 from tests.storage.places import on
 
 
@@ -137,6 +138,22 @@ def test_a_live_process_keeps_a_second_writer_out_and_a_killed_one_does_not(plac
                 write()
     job.save(2)
     assert steps(place) == [1, 2]
+
+
+@on("disk")
+@pytest.mark.parametrize("holder", ["another node", "a reused id", "no record"])
+def test_a_lock_that_outlived_its_node_is_taken_over_and_works_again(place, monkeypatch, holder):
+    monkeypatch.setattr(lock, "_WAIT_SECONDS", 0.05)
+    with another_process(place.url()):  # it stands for the NFS server, which keeps the lock
+        host, pid, started = json.loads(place.read(f"run/{LOCK}"))
+        records = {"another node": ["gone", pid, started], "a reused id": [host, pid, started - 9]}
+        place.write(f"run/{LOCK}", json.dumps(records.get(holder)).encode())
+        job = Job.at(place)
+        with pytest.warns(safeckpt.CheckpointWarning, match="Took over the lock"):
+            job.save(1)
+        with another_process(place.url()) as locked:
+            assert not locked
+    assert job.restore() == 1
 
 
 @on("disk")

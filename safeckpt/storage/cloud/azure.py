@@ -8,9 +8,10 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from safeckpt.storage.cloud.failures import TransientError, answer
+from safeckpt.storage.cloud.failures import answer
 from safeckpt.storage.cloud.objects import ObjectStore
 from safeckpt.storage.cloud.streams import Body, Filler
+from safeckpt.storage.retries import TransientError
 
 T = TypeVar("T")
 

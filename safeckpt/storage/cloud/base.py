@@ -11,10 +11,10 @@ import fsspec
 
 from safeckpt.storage.base import ReadInto, Store
 from safeckpt.storage.cloud.address import Address
-from safeckpt.storage.cloud.failures import TransientError, answer, diagnose
+from safeckpt.storage.cloud.failures import answer, diagnose
 from safeckpt.storage.cloud.redaction import redact
-from safeckpt.storage.cloud.retries import Retrier
 from safeckpt.storage.cloud.streams import Filler
+from safeckpt.storage.retries import Retrier, TransientError
 
 T = TypeVar("T")
 

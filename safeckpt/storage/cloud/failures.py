@@ -7,6 +7,8 @@ import errno
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
+from safeckpt.storage.retries import TransientError
+
 _NO_FILE = {"NoSuchKey", "BlobNotFound"}
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound"}
 _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "InternalError", "SlowDown", "BadDigest"}
@@ -28,10 +30,6 @@ _DENIED_CLASSES = {
     *("ClientAuthenticationError", "RefreshError", "DefaultCredentialsError"),
 }
 _LONGEST_REASON = 600
-
-
-class TransientError(OSError):
-    """A failure that may pass, so the request is worth sending again."""
 
 
 class NoBucketError(OSError):

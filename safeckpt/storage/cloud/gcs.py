@@ -8,9 +8,10 @@ import secrets
 from typing import Any
 from urllib.parse import quote
 
-from safeckpt.storage.cloud.failures import NoBucketError, TransientError
+from safeckpt.storage.cloud.failures import NoBucketError
 from safeckpt.storage.cloud.objects import ObjectStore, scaffold
 from safeckpt.storage.cloud.streams import Body, Filler
+from safeckpt.storage.retries import TransientError
 from safeckpt.threads import parallel_map
 
 _MOST_SOURCES = 32

@@ -15,9 +15,10 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from safeckpt.storage.base import Content
 from safeckpt.storage.cloud.base import RemoteStore
-from safeckpt.storage.cloud.failures import TransientError
 from safeckpt.storage.cloud.streams import Filler, cut
-from safeckpt.storage.local import NO_RENAME, staged_path
+from safeckpt.storage.local import NO_RENAME
+from safeckpt.storage.retries import TransientError
+from safeckpt.storage.staging import staged_path
 
 T = TypeVar("T")
 

@@ -6,9 +6,10 @@ import secrets
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from safeckpt.storage.cloud.failures import TransientError, answer
+from safeckpt.storage.cloud.failures import answer
 from safeckpt.storage.cloud.objects import ObjectStore
 from safeckpt.storage.cloud.streams import Body, Filler
+from safeckpt.storage.retries import TransientError
 
 #: The user's own ``config_kwargs`` come first.
 _CONFIG = {

@@ -1,4 +1,4 @@
-"""Sends a request again while its failures may pass, for a bounded time."""
+"""Tries an operation again while its failures may pass, for a bounded time."""
 
 import errno
 import logging
@@ -6,8 +6,6 @@ import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
-
-from safeckpt.storage.cloud.failures import TransientError
 
 T = TypeVar("T")
 
@@ -18,6 +16,10 @@ LONGEST_PAUSE = 4.0
 
 _log = logging.getLogger("safeckpt")
 _jitter = random.SystemRandom()  # the global generator is part of the training state
+
+
+class TransientError(OSError):
+    """A failure that may pass, so the operation is worth trying again."""
 
 
 class Retrier:
@@ -33,7 +35,7 @@ class Retrier:
             try:
                 result = attempt()
             except TransientError as error:
-                reason = str(error)
+                number, reason = error.errno, error.strerror or str(error)
             else:
                 self._down_until = 0.0
                 return result
@@ -45,9 +47,9 @@ class Retrier:
             if now - first_failure >= patience:
                 self._down_until = now + PATIENCE / 3
                 raise OSError(
-                    errno.EIO,
+                    number or errno.EIO,
                     f"{reason} Gave up after {attempts} attempts in {now - first_failure:.0f} s. "
-                    "Check the network and the endpoint, then try again.",
+                    "Check the store and the network to it, then try again.",
                 )
             _log.info("%s Trying again.", reason)
             time.sleep(pause * _jitter.uniform(0.5, 1))
