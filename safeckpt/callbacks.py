@@ -1,12 +1,14 @@
 """Code of your own that a manager runs at restores, saves and preemptions."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from signal import Signals
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safeckpt import rng
+from safeckpt.errors import warn
 from safeckpt.interrupts import uninterrupted
+from safeckpt.state.copies import copied, is_small, same
 
 if TYPE_CHECKING:
     from safeckpt.checkpoint import Checkpoint
@@ -51,20 +53,31 @@ class Dispatcher:
     def prepares_saves(self) -> bool:
         return any(type(each).before_save is not Callback.before_save for each in self._callbacks)
 
-    def run(self, call: Callable[[Callback], object]) -> BaseException | None:
-        """Returns the first exception. Later ones are logged."""
-        first = None
+    def notify(self, hook: str, manager: "CheckpointManager", *arguments: object) -> None:
+        """Only an exception in ``before_save`` is raised at once, since it must stop the save."""
+        is_too_late = hook in ("on_save", "on_preempt")
+        before = _small(manager.extra) if is_too_late else None
+        errors: list[BaseException] = []
         with uninterrupted(), rng.preserved():
             for callback in self._callbacks:
                 try:
-                    call(callback)
+                    getattr(callback, hook)(manager, *arguments)
                 except (Exception, SystemExit) as error:
-                    first = _earlier(first, error)
-        return first
-
-    def keep(self, error: BaseException | None) -> None:
-        if error is not None:
-            self._error = _earlier(self._error, error)
+                    errors.append(error)
+        if is_too_late and not same(before, _small(manager.extra)):
+            try:
+                warn(
+                    f"A callback's {hook} has changed manager.extra after the save, so a run that "
+                    "resumes from that checkpoint will lack the change. Make it in before_save."
+                )
+            except Warning as warning:
+                errors.append(warning)
+        first = errors.pop(0) if errors and (hook == "before_save" or not self._error) else None
+        for other in errors:
+            _log.error("Another callback has failed too.", exc_info=other)
+        if first is not None and hook == "before_save":
+            raise first
+        self._error = self._error or first
 
     def raise_kept(self) -> None:
         error, self._error = self._error, None
@@ -72,11 +85,8 @@ class Dispatcher:
             raise error
 
 
-def _earlier(first: BaseException | None, second: BaseException) -> BaseException:
-    if first is None:
-        return second
-    _log.error("Another callback has failed too.", exc_info=second)
-    return first
+def _small(extra: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: copied(value) if is_small(value) else None for key, value in extra.items()}
 
 
 def _checked(callback: object) -> Callback:

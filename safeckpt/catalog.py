@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Candidate, ranked
 from safeckpt.storage.base import Store, join, split
 from safeckpt.storage.root import MANIFEST, Name, Root, is_data_file
+from safeckpt.storage.strays import unusable
 from safeckpt.threads import parallel_map
 
 T = TypeVar("T")
@@ -33,24 +35,49 @@ class Catalog:
         self.corrupt: dict[Name, str] = {}
         #: Those ever found corrupt, and not restored since. They count for no retention rule.
         self.distrusted: set[Name] = set()
+        #: Directories that have no manifest and are not worth another look until the next search.
+        self.ignored: set[Name] = set()
+        self._others: list[Name] = []  # as of the last survey
         self._committed: set[Name] = set()
         self._unfinished: set[Name] = set()  # they have a manifest, torn by a crash
         self._metrics: dict[Name, Mapping[str, Any]] = {}
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    @property
+    def sides(self) -> list["Catalog"]:
+        """The catalogs of the roots that its checkpoints are in: two, if there is a mirror."""
+        return [self]
+
+    def side_of(self, name: Name) -> int:
+        return 0
 
     def survey(self) -> tuple[list[Name], list[Name]]:
         """The committed directories and the others, each oldest first."""
         names = self.root.names()
         while True:
             self._committed.intersection_update(names)
+            self.ignored.intersection_update(names)
             self._metrics = {name: self._metrics[name] for name in names if name in self._metrics}
-            new = [name for name in names if name not in self._committed]
+            new = [n for n in names if n not in self._committed and n not in self.ignored]
             found = parallel_map(self._is_committed, new, self.root.store.threads)
             self._committed.update(name for name, yes in zip(new, found, strict=True) if yes)
-            others = [name for name in new if name not in self._committed]
+            others = self._others = [name for name in new if name not in self._committed]
             # One that was deleted since the listing may have made way for one that it missed.
             if not others or set(again := self.root.names()) <= set(names):
                 return [name for name in names if name in self._committed], others
             names = again
+
+    def forget(self, name: Name) -> None:
+        """After an attempt to delete it."""
+        self._committed.discard(name)
+
+    def unusable(self, above: Name | None = None) -> list[str]:
+        """Why directories of the last survey that look like checkpoints cannot be used."""
+        names = [name for name in self._others if above is None or name > above]
+        found = parallel_map(partial(unusable, self.root), names, self.root.store.threads)
+        return list(filter(None, found))
 
     def open_committed(self) -> list[Stored]:
         """Every checkpoint whose summary reads, oldest first. ``corrupt`` has the others."""
@@ -167,8 +194,10 @@ class Search:
         self, catalog: Catalog, which: str | int, ranking: tuple[str, str] | None = None
     ) -> None:
         self.catalog, self.which, self.ranking = catalog, which, ranking
-        self._passed: dict[Name, str] = {}
-        catalog.corrupt.clear()  # they may have been repaired
+        self._found: Name | None = None
+        for each in (catalog, *catalog.sides):  # they may have been repaired or brought back
+            each.corrupt.clear()
+            each.ignored.clear()
 
     def next(self) -> tuple[Name, Stored] | None:
         """The next to try. None only for the latest of a root that has none."""
@@ -192,26 +221,41 @@ class Search:
                     f"{catalog.root}` shows which are sound. Nothing was changed."
                 )
             if stored := catalog.open(name):
+                self._found = name
                 return name, stored
 
     def warnings(self) -> list[str]:
-        return [
-            f"Passed over the corrupt checkpoint of step {name.step}: {fault}"
-            for name, fault in self._passed.items()
-        ]
+        """What was passed over on the way to the one that ``next`` gave last."""
+        found, lines = self._found, []
+        for side in self.catalog.sides if found else ():
+            lines += [
+                f"Passed over the corrupt checkpoint of step {name.step}: {fault}"
+                for name, fault in sorted(side.corrupt.items(), reverse=True)
+                if self.which == "best" or (found and name >= found)
+            ]
+            if isinstance(self.which, str):
+                doubts = side.unusable(found if self.which == "latest" else None)
+                lines += [f"Passed over what may be a checkpoint: {doubt}" for doubt in doubts]
+        return lines
 
     def _latest(self, names: list[Name]) -> Name | None:
+        catalog = self.catalog
         for name in reversed(names):
-            if name not in self.catalog.corrupt:
+            if name not in catalog.corrupt:
                 return name
-            self._passed[name] = self.catalog.corrupt[name]
-        if not names:
-            return None
-        raise CorruptCheckpointError(
-            f"Every checkpoint in {self.catalog.root} is corrupt:\n"
-            f"{bullets(list(self._passed.values()))}\n"
-            "Bring one back from a backup, or start over in another root. Nothing was changed."
-        )
+        remedy = "or start over in another root. Nothing was changed."
+        if names:
+            raise CorruptCheckpointError(
+                f"Every checkpoint in {catalog} is corrupt:\n"
+                f"{bullets([catalog.corrupt[name] for name in reversed(names)])}\n"
+                f"Bring one back from a backup, {remedy}"
+            )
+        if doubts := [doubt for side in catalog.sides for doubt in side.unusable()]:
+            raise OSError(
+                f"{catalog} holds what look like checkpoints, and none can be used:\n"
+                f"{bullets(doubts)}\nMount or repair them, {remedy}"
+            )
+        return None
 
     def _at_step(self, names: list[Name]) -> Name:
         for name in reversed(names):
@@ -219,7 +263,7 @@ class Search:
                 return name
         steps = ", ".join(map(str, sorted({name.step for name in names})[-20:])) or "none"
         raise CheckpointNotFoundError(
-            f"{self.catalog.root} has no checkpoint of step {self.which}. Its last steps: {steps}."
+            f"{self.catalog} has no checkpoint of step {self.which}. Its last steps: {steps}."
         )
 
     def _best(self, names: list[Name]) -> Name | None:
@@ -240,7 +284,6 @@ class Search:
         # One whose data is corrupt is still the best: another is not what was asked for.
         order = ranked([Candidate(c.name, c.step, c.metrics) for c in found], monitor, mode)
         best = Name.parse(order[0].name) if order else None
-        self._passed = {name: fault for name, fault in catalog.corrupt.items() if name != best}
         if best is None:
             raise CheckpointNotFoundError(
                 f"No checkpoint in {catalog.root} has a number for the metric {monitor!r}. "

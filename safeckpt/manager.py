@@ -1,6 +1,8 @@
 """The manager: it decides when its checkpointer saves, and tells the callbacks."""
 
+import contextlib
 import enum
+import functools
 import logging
 import math
 import time
@@ -9,7 +11,7 @@ from concurrent.futures import Future
 from datetime import timedelta
 from signal import Signals
 from types import TracebackType
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from safeckpt import hooks
 from safeckpt.callbacks import Callback, Dispatcher
@@ -18,14 +20,17 @@ from safeckpt.distributed.group import Pulse
 from safeckpt.engine import arguments
 from safeckpt.engine.checkpointer import Capture, Checkpointer
 from safeckpt.engine.rehearsal import Rehearsal
+from safeckpt.engine.tolerance import Tolerance
 from safeckpt.errors import warn
 from safeckpt.interrupts import uninterrupted
+from safeckpt.policy.outage import Outage
 from safeckpt.policy.retention import Retention
 from safeckpt.policy.save_every import Schedule
 from safeckpt.signals.handlers import SignalWatch
 from safeckpt.state.config import Config
-from safeckpt.state.copies import same
 from safeckpt.storage import Location, Options
+
+_Saved: TypeAlias = "Checkpoint | Literal[False]"  # False for a failure that is tolerated
 
 _log = logging.getLogger("safeckpt")
 
@@ -74,9 +79,11 @@ class CheckpointManager:
         process_group: Any = None,
         progress: bool | None = None,
         callbacks: Callback | Iterable[Callback] | None = (),
+        mirror: "Location | None" = None,
+        tolerate_outage: str | timedelta | None = None,
     ) -> None:
         self._schedule, self._signals = Schedule(save_every), SignalWatch(signals)
-        self._callbacks = Dispatcher(callbacks)
+        self._callbacks, self._outage = Dispatcher(callbacks), Outage(tolerate_outage)
         retention = Retention(
             keep_last=keep_last,
             keep_every=keep_every,
@@ -91,6 +98,7 @@ class CheckpointManager:
         engine = self._checkpointer = Checkpointer(
             root,
             arguments.named_objects({**slots, "loader": loader}, objects),
+            mirror=mirror,
             config=Config(config, config_ignore),
             retention=retention,
             incremental=incremental,
@@ -99,7 +107,10 @@ class CheckpointManager:
             process_group=process_group,
             progress=progress,
         )
-        self._rehearsal = Rehearsal(engine, prepared_later=self._callbacks.prepares_saves)
+        self._rehearsal = Rehearsal(
+            engine, prepared_later=self._callbacks.prepares_saves, tolerant=bool(self._outage.limit)
+        )
+        self._tolerance = Tolerance(engine, self._outage)
         self._in_background = background
         self._phase = _Phase.WATCHFUL
         #: The calls of step(): all of them, those before the script's last save() or restore(),
@@ -148,7 +159,8 @@ class CheckpointManager:
         """
         arguments.check_flags(new_hyperparameters=new_hyperparameters)
         self._begin("restore()")
-        self.wait()
+        self._finish_background()
+        self._report()
         if hooks.observer:
             which = hooks.observer.before_restore(self, which)
         reading = self._checkpointer.read(which, skip=skip, new_hyperparameters=new_hyperparameters)
@@ -158,7 +170,7 @@ class CheckpointManager:
                 self._checkpointer.apply(reading)
                 self._steps_asked = self._steps_saved = self._steps
                 self._schedule.restart()
-            self._notify(lambda callback: callback.on_restore(self, checkpoint))
+            self._notify("on_restore", checkpoint)
         self._report()
         if hooks.observer:
             hooks.observer.on_restore(self, checkpoint)
@@ -191,17 +203,23 @@ class CheckpointManager:
         if pulse.save_has_ended:
             pulse = engine.group.pulse_now(self._pulse())
             self._finish_background(whole=False)
-        if pulse.signal or pulse.save_is_due or (every and not engine.step % every):
-            self._save(None, None, in_background=self._in_background)
+        if pulse.signal:
+            self._save(None, None, in_background=False)
+        elif pulse.save_is_due or (every and not engine.step % every):
+            self._finish_background()
+            if self._tolerance.allows_a_try():
+                self._save(None, None, in_background=self._in_background, may_fail=True)
         self._report()
+        is_busy = engine.background.in_flight or self._outage.since is not None
         if hooks.observer:
             hooks.observer.on_step(self)
-        elif rehearsal.is_over and engine.group.size == 1 and not engine.background.in_flight:
+        elif rehearsal.is_over and engine.group.size == 1 and not is_busy:
             self._phase = _Phase.ROUTINE
 
     def _pulse(self) -> Pulse:
-        due = time.monotonic() >= self._schedule.deadline
-        return Pulse(self._signals.received, due, self._checkpointer.background.outcome is not None)
+        outage, has_ended = self._outage, self._checkpointer.background.outcome is not None
+        deadline = self._schedule.deadline if outage.since is None else outage.retry_at
+        return Pulse(self._signals.received, time.monotonic() >= deadline, has_ended)
 
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None
@@ -228,42 +246,49 @@ class CheckpointManager:
         return future
 
     def _save(
-        self, step: int | None, metrics: Mapping[str, Any] | None, *, in_background: bool
-    ) -> "Future[Checkpoint]":
+        self,
+        step: int | None,
+        metrics: Mapping[str, Any] | None,
+        *,
+        in_background: bool,
+        may_fail: bool = False,
+    ) -> "Future[Any]":
         """An earlier failure does not stop it: that waits for ``_report``."""
+        engine = self._checkpointer
         self._finish_background()
         capture = self._capture(step, metrics)
+        write = self._tolerance.write if may_fail else engine.write
         if in_background and not signal_on_any_rank(self):
-            future = self._checkpointer.write_in_background(capture)
+            future = engine.write_in_background(capture, write)
             self._schedule.restart()
             return future
         future = Future()
-        future.set_result(self._write(capture))
+        future.set_result(self._write(capture, write))
         self._schedule.restart()
         if signal := signal_on_any_rank(self):
+            if not future.result():  # now it may not fail
+                self._write(capture, engine.write)
             self._stop(signal)
         return future
 
     def _capture(
         self, step: int | None, metrics: Mapping[str, Any] | None, *, stopping: bool = False
     ) -> Capture:
-        def before() -> None:
-            if (error := self._run(lambda callback: callback.before_save(self))) is not None:
-                raise error
-
+        before = functools.partial(self._notify, "before_save")
         has_stepped = self._steps != self._steps_saved
         return self._checkpointer.capture(
             step, metrics, before=before, has_stepped=has_stepped, stopping=stopping
         )
 
-    def _write(self, capture: Capture) -> Checkpoint:
+    def _write(self, capture: Capture, write: Callable[[Capture], _Saved]) -> _Saved:
         try:
-            checkpoint = self._checkpointer.write(capture)
+            checkpoint = write(capture)
         except Exception:  # which stands for both
             if (earlier := self._checkpointer.background.take_failure()) is not None:
                 _log.error("The background save before this one failed too.", exc_info=earlier)
             raise
-        self._saved(checkpoint)
+        if checkpoint:
+            self._saved(checkpoint)
         return checkpoint
 
     def _finish_background(self, *, whole: bool = True) -> None:
@@ -277,7 +302,8 @@ class CheckpointManager:
 
     def _saved(self, checkpoint: Checkpoint) -> None:
         self._steps_saved = self._steps_asked
-        self._notify_saved("on_save", lambda callback: callback.on_save(self, checkpoint))
+        self._tolerance.succeeded(checkpoint)
+        self._notify("on_save", checkpoint)
 
     def _report(self) -> None:
         """Raise what went wrong on the side, now that this call's own work is done."""
@@ -290,8 +316,10 @@ class CheckpointManager:
     def _stop(self, signal: int) -> NoReturn:
         """The state is saved. The signal may have come to another rank only."""
         self._signals.received = self._signals.received or signal
+        with contextlib.suppress(OSError):  # the end of the block tries once more, and raises
+            self._checkpointer.wait_for_mirror()
         if not self._signals.has_stopped:
-            self._notify_saved("on_preempt", lambda each: each.on_preempt(self, Signals(signal)))
+            self._notify("on_preempt", Signals(signal))
         # Not raised, since a scheduler requeues the job by its exit status.
         if (failure := self._checkpointer.background.take_failure()) is not None:
             warn(f"A background save failed before the preemption: {failure!r}")
@@ -306,35 +334,16 @@ class CheckpointManager:
             )
         self._phase = _Phase.WATCHFUL
 
-    def _run(self, call: Callable[[Callback], object]) -> BaseException | None:
-        if not self._callbacks:
-            return None
-        try:
-            self._phase = _Phase.CALLBACK
-            return self._callbacks.run(call)
-        finally:
-            self._phase = _Phase.WATCHFUL
-
-    def _notify(self, call: Callable[[Callback], object]) -> None:
-        self._callbacks.keep(self._run(call))
-
-    def _notify_saved(self, hook: str, call: Callable[[Callback], object]) -> None:
-        """What these callbacks change is too late for the checkpoint."""
-        if not self._callbacks:
-            return
-        before = self._checkpointer.registry.extra.mark()
-        self._notify(call)
-        if not same(before, self._checkpointer.registry.extra.mark()):
+    def _notify(self, hook: str, *arguments: object) -> None:
+        if self._callbacks:
             try:
-                warn(
-                    f"A callback's {hook} has changed manager.extra after the save, so a run that "
-                    "resumes from that checkpoint will lack the change. Make it in before_save."
-                )
-            except Warning as warning:
-                self._callbacks.keep(warning)
+                self._phase = _Phase.CALLBACK
+                self._callbacks.notify(hook, self, *arguments)
+            finally:
+                self._phase = _Phase.WATCHFUL
 
     def wait(self) -> None:
-        """Wait for the save in flight, and raise its failure if it had one."""
+        """Wait for the save in flight and for the mirror, and raise if either has failed."""
         background = self._checkpointer.background
         if self._phase is _Phase.CALLBACK or background.is_this_thread:
             return
@@ -343,12 +352,23 @@ class CheckpointManager:
         if not (background.is_for_another_thread and isinstance(background.outcome, Checkpoint)):
             self._finish_background()
             self._report()
+        self._checkpointer.wait_for_mirror()
 
     def close(self) -> None:
-        """Wait for the save in flight, then free the lock and the buffers."""
+        """Wait for the save in flight and for the mirror, then free the lock and the buffers."""
         self._begin("close()")
+        self._close(is_clean=True)
+
+    def _close(self, *, is_clean: bool) -> None:
+        """After an error the other ranks may be gone, and only the latest state is waited for."""
+        engine = self._checkpointer
         self._finish_background()
-        self._checkpointer.release()
+        try:
+            engine.wait_for_mirror(everything=is_clean, together=is_clean)
+        except Exception:  # not Ctrl-C, after which the upload goes on
+            engine.release()
+            raise
+        engine.release()
         self._report()
 
     def __enter__(self) -> "CheckpointManager":
@@ -375,19 +395,21 @@ class CheckpointManager:
     def _leave(self, error: BaseException | None) -> None:
         """Close, after the last save. An error means none, as the state may be in mid-step."""
         engine, self._phase = self._checkpointer, _Phase.WATCHFUL
-        is_second_ctrl_c = isinstance(error, KeyboardInterrupt) and self._signals.received
+        is_pending = self._signals.received and not self._signals.has_stopped
+        is_second_ctrl_c = isinstance(error, KeyboardInterrupt) and is_pending
         try:
-            if error is None:
-                self._save_last()
             if is_second_ctrl_c and engine.background.outcome is None:
                 engine.background.abandon()  # the user will not wait
-            else:
-                self.close()
+                return
+            try:
+                if error is None:
+                    self._save_last()
+            except (Exception, SystemExit):
+                self._close(is_clean=False)
+                raise
+            self._close(is_clean=error is None)
         except KeyboardInterrupt:
             engine.background.abandon()
-            raise
-        except Exception:
-            self.close()
             raise
         finally:
             engine.release()
@@ -401,7 +423,7 @@ class CheckpointManager:
             self._steps_asked = self._steps
             capture = self._capture(None, None, stopping=True)
             if not engine.is_saved(capture):
-                self._write(capture)
+                self._write(capture, engine.write)
             self._steps_saved = self._steps
         if signal := signal_on_any_rank(self):
             self._stop(signal)

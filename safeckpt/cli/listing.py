@@ -6,7 +6,7 @@ Only the summary of each manifest is read: `safeckpt verify` checks the rest.
 import argparse
 
 from safeckpt.catalog import Catalog, open_at
-from safeckpt.cli import inventory
+from safeckpt.cli import inventory, remains
 from safeckpt.cli.output import complain, say, say_json, status_of
 from safeckpt.cli.sources import add_common, locate
 from safeckpt.storage.root import Root
@@ -23,7 +23,10 @@ def run(args: argparse.Namespace) -> int:
     if stored := open_at(place.store, place.path):
         items = [inventory.Item.of(stored)]
     else:
-        items = list(inventory.survey(Catalog(Root(place.store, place.path))).values())
+        catalog = Catalog(Root(place.store, place.path))
+        items = list(inventory.survey(catalog).values())
+        for each in remains.survey(catalog):
+            complain(str(each))
         inventory.mark(items, inventory.saved_ranking(items))
     if args.json:
         say_json([item.facts() for item in items])

@@ -3,13 +3,13 @@
 Prints its plan, and deletes only with --yes. The rules are the manager's: what any of them
 protects stays, and so do the latest checkpoint and any with a higher step. The latest and the
 best are verified first, so that a corrupt one never takes the place of a sound one.
-It is safe while the run is training.
+It also removes what killed saves have left below the latest. It is safe while the run is training.
 """
 
 import argparse
 
 from safeckpt.catalog import Catalog, is_checkpoint
-from safeckpt.cli import inventory
+from safeckpt.cli import inventory, remains
 from safeckpt.cli.inventory import Item
 from safeckpt.cli.output import complain, counted, say, say_json, status_of
 from safeckpt.cli.sources import add_common, locate
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> int:
     root = Root(place.store, place.path)
     expired = None
     while expired is None:
-        # Directories with no manifest are left alone: a live writer may be filling them.
-        found = inventory.survey(Catalog(root))
+        found = inventory.survey(catalog := Catalog(root))
+        unfinished = remains.survey(catalog)
         if not found:
             raise CheckpointNotFoundError(place.no_checkpoints())
         items = list(found.values())
@@ -58,19 +58,29 @@ def run(args: argparse.Namespace) -> int:
     actions = ["delete" if item.path in expired else "keep" for item in items]
     if not args.json:
         say(inventory.overview(items, actions))
-    for name, item in found.items():
-        if args.yes and item.path in expired:
+    doomed = [name for name, item in found.items() if item.path in expired]
+    doomed += [each.name for each in unfinished if each.is_dead]
+    stuck: dict[str, OSError] = {}
+    for name in doomed if args.yes else ():
+        try:
             root.delete(name)
+        except OSError as failure:  # which stops no other
+            stuck[str(name)] = failure
+    for each in unfinished:
+        fate = "Deleted." if args.yes else "Would delete it."
+        complain(f"{each} {fate if each.is_dead and str(each.name) not in stuck else 'It stays.'}")
+    gone = [item for item in items if item.path in expired and item.name not in stuck]
     if args.json:
+        deleted = {item.path for item in gone if args.yes}
         say_json(
             [
-                {**item.facts(), "action": action, "deleted": args.yes and action == "delete"}
+                {**item.facts(), "action": action, "deleted": item.path in deleted}
                 for item, action in zip(items, actions, strict=True)
             ]
         )
     else:
-        say(_outcome([item for item in items if item.path in expired], args.yes))
-    errors = [item.error for item in items if item.error]
+        say(_outcome(gone, args.yes) if gone or not stuck else "Nothing was deleted.")
+    errors = [*(item.error for item in items if item.error), *stuck.values()]
     for error in errors:
         complain(str(error))
     return status_of(errors)

@@ -5,7 +5,26 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from safeckpt import hooks
 from safeckpt.errors import UnsupportedTypeError
+from safeckpt.storage import Location, Options, same_place
+from safeckpt.storage.root import Root
+
+
+def roots(root: Location, mirror: "Location | None", options: Options) -> tuple[Root, Root | None]:
+    """The root and its mirror."""
+    near = Root.at(root, options if mirror is None else None)
+    if mirror is None or hooks.observer:  # a root that is stood in for has none
+        return near, None
+    far = Root.at(mirror, options)
+    if not near.store.os_path(near.path):
+        raise ValueError(
+            f"With a mirror the root must be a local path, and it is {near}. Make the fast disk "
+            "the root, and the durable store the mirror."
+        )
+    if same_place((near.store, near.path), (far.store, far.path)):
+        raise ValueError(f"The mirror is the root itself, {near}. Name a place on another store.")
+    return near, far
 
 
 def named_objects(slots: Mapping[str, Any], objects: Mapping[str, Any] | None) -> dict[str, Any]:

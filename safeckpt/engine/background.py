@@ -1,21 +1,13 @@
 """The save in flight. No failure is lost, at interpreter exit either."""
 
-import atexit
-import concurrent.futures.thread  # noqa: F401  (its exit hook must be registered before ours)
-import contextlib
-import functools
-import os
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
+
+from safeckpt.engine import at_exit
 
 T = TypeVar("T")
-
-#: Those with a save in flight, or a failure that nobody has been told of.
-_unsettled: "set[Background[Any]]" = set()
 
 
 class Background(Generic[T]):
@@ -37,7 +29,6 @@ class Background(Generic[T]):
 
     def start(self, work: Callable[[], T]) -> "Future[T]":
         """Run ``work`` in a thread. The one before must have been finished."""
-        _register_hooks()
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
         running, turn = threading.Lock(), threading.Lock()
@@ -53,7 +44,7 @@ class Background(Generic[T]):
                 future.set_exception(error)
             else:
                 if self.failure is None:
-                    _unsettled.discard(self)
+                    at_exit.forget(self)
                 self.outcome = result
                 future.set_result(result)
             finally:
@@ -63,7 +54,7 @@ class Background(Generic[T]):
         try:
             self._thread, self._running, self.in_flight = thread, running, True
             self._starter = threading.current_thread()
-            _unsettled.add(self)
+            at_exit.watch(self, self._settle)
             thread.start()
         except BaseException:
             if turn.acquire(blocking=False):  # the work has not begun, and now never will
@@ -102,37 +93,16 @@ class Background(Generic[T]):
     def take_failure(self) -> BaseException | None:
         """Whoever takes it must report it."""
         if not self.in_flight:
-            _unsettled.discard(self)
+            at_exit.forget(self)
         failure, self.failure = self.failure, None
         return failure
 
     def abandon(self) -> None:
         """Let the process exit without the save in flight."""
-        _unsettled.discard(self)
+        at_exit.forget(self)
 
-
-@functools.cache
-def _register_hooks() -> None:
-    # Unlike atexit's, this hook runs while thread pools still work, which uploads need.
-    with contextlib.suppress(RuntimeError):
-        threading._register_atexit(_settle)  # type: ignore[attr-defined]
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_unsettled.clear)
-
-
-def _settle() -> None:
-    failed = False
-    for background in list(_unsettled):
-        background.join()
-        background.finish()
-        if (error := background.take_failure()) is not None:
-            print("safeckpt: a background save failed, and nothing raised it:", file=sys.stderr)
-            traceback.print_exception(error)
-            failed = True
-    if failed:
-        # Nothing else can set the status now. The other exit handlers run first.
-        atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(1)
+    def _settle(self) -> None:
+        self.join()
+        self.finish()
+        if (failure := self.take_failure()) is not None:
+            raise failure

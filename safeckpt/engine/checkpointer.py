@@ -3,22 +3,26 @@
 Every rank makes the same calls in the same order, and a failure on one is raised on all.
 """
 
+import contextlib
+import functools
 import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from safeckpt.catalog import Catalog, parse_which
 from safeckpt.checkpoint import Checkpoint, locate
+from safeckpt.distributed.group import Group
 from safeckpt.distributed.ranks import join
 from safeckpt.engine import arguments
 from safeckpt.engine.background import Background
 from safeckpt.engine.buffers import Buffers
 from safeckpt.engine.choice import Chosen
 from safeckpt.engine.history import History
+from safeckpt.engine.mirror.uploader import Uploader
 from safeckpt.engine.resume import read_first_sound, read_named
 from safeckpt.engine.save import Saver
 from safeckpt.engine.writer import Writer
@@ -34,8 +38,8 @@ from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.registry import Registry
 from safeckpt.state.restore import Restore
 from safeckpt.state.snapshot import Snapshot, take_snapshot
-from safeckpt.storage import Location, Options, resolve, same_place
-from safeckpt.storage.base import split
+from safeckpt.storage import Location, Options
+from safeckpt.storage.base import Store, split
 from safeckpt.storage.root import Root
 
 _log = logging.getLogger("safeckpt")
@@ -56,7 +60,7 @@ class Reading(NamedTuple):
     checkpoint: Checkpoint
     restore: Restore
     step: int
-    is_own: bool  # from this run's root
+    own: Stored | None  # if it is from this run's root or mirror
 
 
 class Checkpointer:
@@ -67,6 +71,7 @@ class Checkpointer:
         root: Location,
         objects: Mapping[str, Any],
         *,
+        mirror: "Location | None" = None,
         config: Config | None = None,
         retention: Retention | None = None,
         incremental: bool = False,
@@ -75,8 +80,9 @@ class Checkpointer:
         process_group: Any = None,
         progress: bool | None = None,
     ) -> None:
-        self.root = Root(*resolve(root, storage_options, "root"))
-        self._scheme, self._storage_options = _scheme(root), storage_options
+        self.root, far = arguments.roots(root, mirror, storage_options)
+        self._schemes = _scheme(mirror or root), _scheme(far or self.root)
+        self._storage_options = storage_options
         self._config, self._progress = config or Config(None, ()), progress
         self._config_tree = TreeEncoder().encode(self._config.data, "config")
         group = self.group = join(process_group)
@@ -88,9 +94,9 @@ class Checkpointer:
             each.target._attach(
                 self.registry, group.rank, group.size, lambda: getattr(me(), "step", 0)
             )
-        self.writer = Writer(self.root, retention or Retention())
+        self.writer = Writer(self.root, retention or Retention(), far)
         self.saver = Saver(self.writer, group, incremental, allow_nonfinite, progress)
-        self.background: Background[Checkpoint] = Background()
+        self.background: Background[Checkpoint | Literal[False]] = Background()
         self._history, self._buffers = History(group), Buffers()
         self._has_claimed = False
         #: The checkpoint whose restore was interrupted, so that the objects mix two states.
@@ -119,27 +125,27 @@ class Checkpointer:
 
         request = parse_which(which)
         source = self.root if request is not None else self._elsewhere(which)
-        own = self.root.store, self.root.path
-        is_root = source is self.root or same_place((source.store, source.path), own)
-        catalog = writer.catalog if is_root else Catalog(source)
         group.from_first("restore()", writer.start)
         if isinstance(which, Chosen):
-            stored = which.stored
+            stored, catalog = which.stored, which.catalog
             restore = group.everywhere("restore()", lambda: prepare(which.stored))
-            writer.catalog.distrusted |= which.passed_over
         elif request is None:
-            stored, restore = read_named(group, catalog, prepare)
-        elif found := read_first_sound(group, catalog, request, self._ranking(), prepare):
-            stored, restore = found
+            catalog = writer.search_in("latest") if writer.owns(source) else Catalog(source)
+            stored, restore = read_named(group, source, catalog, prepare)
         else:
-            writer.restored()
-            return None
+            catalog = writer.search_in(request)
+            if not (found := read_first_sound(group, catalog, request, self._ranking(), prepare)):
+                writer.restored(None)
+                return None
+            stored, restore = found
+        writer.learn(catalog)
         stored.read_ahead.clear()
         group.everywhere("restore()", restore.warn)  # now, in case warnings are errors
-        checkpoint = Checkpoint(source.store, stored)
+        store = cast(Store, stored.source)
+        checkpoint = Checkpoint(store, stored)
         step = self.step if "global_step" in skipped else checkpoint.step
-        is_own = same_place((source.store, split(stored.path)[0]), own)
-        return Reading(checkpoint, restore, step, is_own)
+        is_own = writer.owns(Root(store, split(stored.path)[0]))
+        return Reading(checkpoint, restore, step, stored if is_own else None)
 
     def apply(self, reading: Reading) -> None:
         earlier, self.half_restored = self.half_restored, reading.checkpoint.path
@@ -148,8 +154,8 @@ class Checkpointer:
         except Exception:  # it says what was changed
             self.half_restored = earlier
             raise
-        if reading.is_own:
-            self.writer.restored()
+        if reading.own:
+            self.writer.restored(reading.own)
         self._history.forget()
         self.saver.trusted.clear()
         self.step, self._restored_at = reading.step, self.registry.gradients.steps
@@ -167,7 +173,7 @@ class Checkpointer:
                 f'which is {which!r}. Pass "latest", "best", a step, a Checkpoint or a path.'
             )
         # One store's options would be an error, or a leak, on another.
-        fits = not self._scheme or _scheme(which) in (self._scheme, _scheme(self.root))
+        fits = not self._schemes[0] or _scheme(which) in self._schemes
         return Root(*locate(which, self._storage_options if fits else None))
 
     def _ranking(self) -> tuple[str, str] | None:
@@ -199,7 +205,7 @@ class Checkpointer:
     ) -> Capture:
         """``before`` runs once the arguments are checked. With ``stopping``, training is over."""
         assert not self.background.in_flight
-        started, retention = time.perf_counter(), self.writer.retention
+        started, retention = time.monotonic(), self.writer.retention
         self.claim()
 
         def capture() -> tuple[Snapshot, dict[str, Any]]:
@@ -241,13 +247,15 @@ class Checkpointer:
         """Returns once the checkpoint is durable, and retention has run."""
         stored = self.saver.save(capture.snapshot, capture.step, capture.facts)
         self._history.record(capture.snapshot, capture.step)
-        seconds = time.perf_counter() - capture.started
+        seconds = time.monotonic() - capture.started
         if self.group.rank == 0:
             size, stall = human_size(stored.summary.size), seconds if stall is None else stall
             _log.info("Saved %s: %s in %.2f s, stall %.2f s", stored.location, size, seconds, stall)
         return Checkpoint(self.root.store, stored)
 
-    def write_in_background(self, capture: Capture) -> "Future[Checkpoint]":
+    def write_in_background(
+        self, capture: Capture, write: Callable[[Capture, float], Any] | None = None
+    ) -> "Future[Any]":
         """Returns once the tensors are copied. Call ``background.finish()`` before the next."""
 
         def copy() -> None:
@@ -255,8 +263,26 @@ class Checkpointer:
                 self._buffers.copy(list(capture.snapshot.payloads.values()))
 
         self.group.everywhere("async_save()", copy)
-        stall = time.perf_counter() - capture.started
-        return self.background.start(self.group.in_background(lambda: self.write(capture, stall)))
+        stall = time.monotonic() - capture.started
+        work = functools.partial(write or self.write, capture, stall)
+        return self.background.start(self.group.in_background(work))
+
+    def wait_for_mirror(self, *, everything: bool = False, together: bool = True) -> None:
+        """Until it has the latest, or all that is kept. Not ``together``, only rank 0 waits."""
+        writer = self.writer
+        if writer.mirror is None or (self.group.rank and not together):
+            return
+
+        def waiting(mirror: Uploader) -> Generator[bool, None, None]:
+            writer.catch_up()
+            yield from mirror.waiting(everything=everything, progress=self._progress)
+            writer.expire_spared()
+
+        # In slices, so that a long upload does not outlast the ranks' timeout.
+        group = self.group if together else Group()
+        with contextlib.closing(waiting(writer.mirror)) as slices:
+            while group.from_first("the wait for the mirror", lambda: next(slices, False)):
+                pass
 
     def release(self) -> None:
         """Free the lock, the buffers and the connections. The next call takes them anew."""

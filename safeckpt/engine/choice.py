@@ -7,27 +7,29 @@ manager.restore(chosen or "latest")  # takes the tensors that were read
 """
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 from safeckpt.catalog import Catalog
 from safeckpt.checkpoint import Checkpoint
 from safeckpt.distributed.group import Group
 from safeckpt.distributed.ranks import join
+from safeckpt.engine import arguments
+from safeckpt.engine.mirror.sides import BothSides
 from safeckpt.engine.resume import read_first_sound
 from safeckpt.format import shards
 from safeckpt.format.fetch import read_ahead
 from safeckpt.format.stored import Stored, View
 from safeckpt.format.values import read_objects
-from safeckpt.storage import Location, Options, resolve
-from safeckpt.storage.root import Root
+from safeckpt.storage import Location, Options
+from safeckpt.storage.base import Store
 
 
 class Chosen(Checkpoint):
     """A verified checkpoint. It holds this rank's tensors until it is restored."""
 
     def __init__(self, catalog: Catalog, stored: Stored, rank: int) -> None:
-        super().__init__(catalog.root.store, stored)
-        self.stored, self.passed_over, self._rank = stored, catalog.distrusted, rank
+        super().__init__(cast(Store, stored.source), stored)
+        self.stored, self.catalog, self._rank = stored, catalog, rank
 
     def load(self, name: str | None = None) -> Any:
         """One object's state as this rank saved it. Its tensors alone are read again."""
@@ -38,12 +40,14 @@ class Chosen(Checkpoint):
 def choose(
     root: Location,
     *,
+    mirror: "Location | None" = None,
     storage_options: Options = None,
     process_group: Any = None,
     progress: bool | None = None,
 ) -> Chosen | None:
     """The checkpoint that ``restore()`` would take, or None on a first run. It is collective."""
-    catalog = Catalog(Root(*resolve(root, storage_options, "root")))
+    near, far = arguments.roots(root, mirror, storage_options)
+    catalog = BothSides(Catalog(near), Catalog(far)) if far else Catalog(near)
     with contextlib.closing(join(process_group)) as group:
 
         def read(stored: Stored) -> None:

@@ -11,7 +11,7 @@ from safeckpt.progress import human_size
 from safeckpt.state.dtensor import is_dtensor
 from safeckpt.state.optim.optimizer import OptimizerAdapter
 from safeckpt.state.snapshot import Snapshot
-from safeckpt.storage.base import join
+from safeckpt.storage.base import join, may_pass
 from safeckpt.storage.staging import Leftovers, staged_path
 
 _MOST_STEPS = 1024  # to wait for an optimizer's first step
@@ -27,8 +27,12 @@ class Rehearsal:
     once one has. It changes nothing in the run, and raises each finding once.
     """
 
-    def __init__(self, checkpointer: Checkpointer, *, prepared_later: bool) -> None:
-        """With ``prepared_later``, a callback may yet put the state right before each save."""
+    def __init__(self, checkpointer: Checkpointer, *, prepared_later: bool, tolerant: bool) -> None:
+        """With ``prepared_later``, a callback may yet put the state right before each save.
+
+        A ``tolerant`` run gets only a warning of a storage error that may pass.
+        """
+        self._tolerant = tolerant
         self._checkpointer, self._prepared_later = checkpointer, prepared_later
         self._steps = 0
         self._optimizer_steps = 0
@@ -41,7 +45,7 @@ class Rehearsal:
         before, self._optimizer_steps = self._optimizer_steps, registry.gradients.steps
         self._steps += 1
         if self._steps == 1:
-            self._try(self._probe, will_save)
+            self._checkpointer.saver.making_room(lambda: self._try(self._probe, will_save))
             return
         is_whole = self._optimizer_steps > before or not registry.of(OptimizerAdapter)
         # In mid-accumulation a sharded gradient may be partial, which is no lasting fault.
@@ -64,7 +68,7 @@ class Rehearsal:
             try:
                 finding = trial()
             except (OSError, UnsupportedTypeError, Warning) as error:
-                if will_save:
+                if will_save and not (self._tolerant and may_pass(error)):
                     raise
                 finding = f"A save would fail: {error}"
             if finding and finding not in self._warned:
@@ -128,14 +132,15 @@ class Rehearsal:
             return count * own + min(count, 2) * shared
 
         # The new checkpoint is written before an old one goes.
-        count = writer.retention.most_kept + 1 if writer.retention.deletes else 1
+        spare = 2 if writer.mirror else 1  # and one that is being mirrored stays
+        count = writer.retention.most_kept + spare if writer.retention.deletes else 1
         try:
             disk = shutil.disk_usage(writer.root.path)
         except OSError:
             return None
         if not disk.total or disk.free >= size_of(count):  # some mounts report no size
             return None
-        held = len(writer.catalog.survey()[0]) if writer.retention.deletes else 0
+        held = sum(map(len, writer.catalog.survey())) if writer.retention.deletes else 0
         room = disk.free + size_of(min(held, count - 1))
         if room >= size_of(count):
             return None

@@ -10,19 +10,24 @@ from safeckpt.distributed.group import Group
 from safeckpt.engine.save import unshared_root
 from safeckpt.errors import (
     CheckpointNotFoundError,
+    CheckpointWarning,
     CorruptCheckpointError,
     CorruptCheckpointWarning,
+    bullets,
     warn,
 )
 from safeckpt.format.stored import Stored
 from safeckpt.storage.root import Name, Root
+from safeckpt.storage.strays import signs_of_a_run
 
 T = TypeVar("T")
 
 
-def read_named(group: Group, catalog: Catalog, read: Callable[[Stored], T]) -> tuple[Stored, T]:
-    """Apply ``read`` to the checkpoint at the catalog's path, or to the latest one under it."""
-    store, path = catalog.root.store, catalog.root.path
+def read_named(
+    group: Group, named: Root, catalog: Catalog, read: Callable[[Stored], T]
+) -> tuple[Stored, T]:
+    """Apply ``read`` to the checkpoint at a path, or else to the latest in that path's catalog."""
+    store, path = named.store, named.path
 
     def exists() -> bool:
         return open_at(store, path) is not None
@@ -36,7 +41,7 @@ def read_named(group: Group, catalog: Catalog, read: Callable[[Stored], T]) -> t
         return _read(group, store.describe(path), find, exists, read)
     if found := read_first_sound(group, catalog, "latest", None, read):
         return found
-    raise CheckpointNotFoundError(f"There is no checkpoint at {catalog.root}.")
+    raise CheckpointNotFoundError(f"There is no checkpoint at {named}.")
 
 
 def read_first_sound(
@@ -47,18 +52,32 @@ def read_first_sound(
     read: Callable[[Stored], T],
 ) -> tuple[Stored, T] | None:
     """Apply ``read`` to the first sound checkpoint for a request. None if there is no latest."""
-    root, search = catalog.root, Search(catalog, which, ranking)
+    search = Search(catalog, which, ranking)
     opened: dict[Name, Stored] = {}
 
-    def choose() -> tuple[Name | None, list[str]]:
-        found = search.next()
-        opened.update([found] if found else [])
-        return found[0] if found else None, search.warnings()
+    def choose() -> tuple[Name | None, int, list[str]]:
+        """A checkpoint, the side that has it, and what to warn of."""
+        if found := search.next():
+            opened.update([found])
+            return found[0], catalog.side_of(found[0]), search.warnings()
+        signs = [sign for side in catalog.sides for sign in signs_of_a_run(side.root)]
+        start_over = (
+            f"No checkpoint was found in {catalog}, and yet it does not look new:\n"
+            f"{bullets(signs)}\nTo resume from one, put it back or pass its path to restore(). "
+            "Otherwise the run starts from the beginning."
+        )
+        return None, 0, [start_over] if signs else []
+
+    def tell(messages: list[str], category: type[Warning]) -> None:
+        for message in messages:
+            group.everywhere("restore()", functools.partial(warn, message, category))
 
     while True:
-        name, passed = group.from_first("restore()", choose)
+        name, side, messages = group.from_first("restore()", choose)
+        root = catalog.sides[side].root
         if name is None:
             if group.size == 1 or _is_empty(group, root):
+                tell(messages, CheckpointWarning)
                 return None
             continue
         try:
@@ -68,11 +87,8 @@ def read_first_sound(
         except CorruptCheckpointError as error:
             group.from_first("restore()", functools.partial(catalog.reject, name, error))
             continue
-        catalog.distrusted.discard(name)
-        for message in passed:
-            group.everywhere(
-                "restore()", functools.partial(warn, message, CorruptCheckpointWarning)
-            )
+        catalog.sides[side].distrusted.discard(name)
+        tell(messages, CorruptCheckpointWarning)
         return result
 
 

@@ -1,8 +1,10 @@
 """One save, from a snapshot to the commit. Every rank runs it; rank 0 also decides and commits."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from safeckpt.distributed.divide import Share, divide
 from safeckpt.distributed.group import Group
@@ -27,6 +29,8 @@ from safeckpt.state.snapshot import Snapshot
 from safeckpt.storage.base import join, may_pass
 from safeckpt.storage.root import in_pieces, rank_file
 from safeckpt.threads import parallel_map
+
+T = TypeVar("T")
 
 
 class _Written(NamedTuple):
@@ -61,10 +65,31 @@ class Saver:
 
     def save(self, snapshot: Snapshot, step: int, facts: dict[str, Any]) -> Stored:
         """Returns once the checkpoint is durable. ``facts`` are fields of its summary."""
-        group, writer = self.group, self.writer
+        group = self.group
         if not self.allow_nonfinite:
             group.everywhere("a save's checks", snapshot.check_finite)
         share = divide(group, snapshot)
+        return self.making_room(lambda: self._attempt(snapshot, share, step, facts))
+
+    def making_room(self, work: Callable[[], T]) -> T:
+        """Run collective work, and once more if a full disk could be cleared."""
+        try:
+            return work()
+        except OSError as error:
+            if not self.group.from_first("a failed save", partial(self._make_room, error)):
+                raise
+        return work()
+
+    def _make_room(self, error: OSError) -> bool:
+        self.writer.keeper.check_not_replaced()  # a later writer's sweep looks like an OSError
+        with contextlib.suppress(OSError):
+            return self.writer.keeper.make_room(error)
+        return False
+
+    def _attempt(
+        self, snapshot: Snapshot, share: Share, step: int, facts: dict[str, Any]
+    ) -> Stored:
+        group, writer = self.group, self.writer
         attempt = group.from_first("the start of a save", lambda: writer.begin(step))
         directory = writer.root.directory(attempt.name)
         committing = False
@@ -73,11 +98,15 @@ class Saver:
             nonlocal committing
             self._check_shared(directory, reports)
             size = sum(report.size for report in reports)
-            summary = Summary.now(step=step, size=size, world_size=group.size, **facts)
+            summary = Summary.now(
+                step=step, size=size, world_size=group.size, **facts, **writer.facts
+            )
             summary.format_version = max(report.format_version for report in reports)
             manifest = dump_manifest(summary, _body(snapshot, share, reports))
             known, committing = (summary, len(manifest)), True
-            writer.commit(attempt.name, manifest, Stored(writer.root.store, directory, known))
+            writer.keeper.commit(
+                attempt.name, manifest, Stored(writer.root.store, directory, known)
+            )
             return known
 
         try:
@@ -85,8 +114,6 @@ class Saver:
         except BaseException as error:
             if (group.rank == 0 and not committing) or isinstance(error, UnsharedRootError):
                 writer.root.abandon(attempt.name)
-            if isinstance(error, OSError):  # a later writer's sweep looks like that
-                group.from_first("the end of a save", writer.check_not_replaced)
             raise
         return Stored(writer.root.store, directory, known)
 
@@ -143,7 +170,7 @@ class Saver:
             paths = [join(directory, rank_file(rank)) for rank in range(len(reports))]
             seen = parallel_map(store.is_file, paths, store.threads)
             if not all(seen):
-                self.writer.check_not_replaced()
+                self.writer.keeper.check_not_replaced()
                 raise unshared_root(self.writer.root, seen.index(False))
 
 

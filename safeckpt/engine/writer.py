@@ -1,20 +1,22 @@
-"""One writer of a root: its place among the others, its commits, and its tidying up.
+"""One writer of a root and its mirror: its place among the other writers, and its run.
 
-With several ranks, only rank 0 has one.
+With several ranks, only rank 0 uses it.
 """
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safeckpt.catalog import Catalog, is_checkpoint
-from safeckpt.errors import ConflictError, FormatVersionError, warn
+from safeckpt.engine.keeper import Keeper
+from safeckpt.engine.mirror.sides import BothSides, check_same_run, run_of
+from safeckpt.engine.mirror.uploader import Uploader
+from safeckpt.errors import ConflictError
 from safeckpt.format.stored import Stored
 from safeckpt.interrupts import uninterrupted
 from safeckpt.policy.retention import Retention
-from safeckpt.storage.base import split
+from safeckpt.storage.base import same_place, split
 from safeckpt.storage.lock import Lock, take_lock
-from safeckpt.storage.root import Name, Root, new_token
-from safeckpt.threads import parallel_map
+from safeckpt.storage.root import Name, Record, Root, new_token
 
 _DONORS = 3
 
@@ -26,110 +28,146 @@ class Attempt(NamedTuple):
 
 
 class Writer:
-    def __init__(self, root: Root, retention: Retention) -> None:
-        self.root, self.catalog, self.retention = root, Catalog(root), retention
-        self._identity: tuple[int, str] | None = None
+    def __init__(self, root: Root, retention: Retention, mirror: Root | None = None) -> None:
+        self.root, self.retention = root, retention
+        self.mirror = Uploader(root, mirror, retention) if mirror else None
+        self.keeper = Keeper(root, retention, self.mirror.offer if self.mirror else None)
+        self.catalog = self.keeper.catalog
+        self._keepers = [self.keeper, *([self.mirror.keeper] if self.mirror else [])]
+        self._run: str | None = None  # None until it has started
         self._saves = 0
-        self._found_empty = self._has_restored = False
-        self._has_claimed = False
+        self._occupied: Root | None = None  # a side whose run the live state does not continue
+        self._has_restored = self._has_claimed = False
+        self._newest_mirrored: Name | None = None  # at the start
         self._lock: Lock | None = None
-        self._swept: set[Name] = set()
+
+    def owns(self, root: Root) -> bool:
+        return any(_same(root, keeper.root) for keeper in self._keepers)
 
     def start(self) -> None:
         """Take a place above every writer so far. It is final once the root is claimed."""
         if self._has_claimed:
             return
-        root = self.root
-        if root.store.is_file(root.path):
-            raise NotADirectoryError(
-                f"The root {root} is a file. Name a directory; safeckpt.load reads single files."
-            )
-        if is_checkpoint(root.store, root.path):
-            raise ValueError(
-                f"The root {root} is one checkpoint. Make the root the directory that holds it, "
-                f"{root.store.describe(split(root.path)[0])}, and pass this path to restore()."
-            )
-        committed, others = self.catalog.survey()
-        self._identity = (
-            max((name.writer for name in committed + others), default=0) + 1,
-            new_token(),
-        )
-        self._found_empty = not committed
+        here, numbers = _survey(self.catalog)
+        token = run = new_token()
+        self._occupied = self.root if here else None
+        if self.mirror:
+            far = self.mirror.keeper.catalog
+            there, more = _survey(far)
+            records = far.root.records()
+            check_same_run(self.catalog, here, far, there, records)
+            numbers, run = numbers + more, records[-1].run if records else run
+            self._occupied = self._occupied or (far.root if there else None)
+            self._newest_mirrored = there[-1] if there else None
+        for keeper in self._keepers:
+            keeper.identity = max(numbers, default=0) + 1, token
+        self._run = self._run if self._has_restored and self._occupied else run
 
-    def restored(self) -> None:
+    def search_in(self, which: str | int) -> Catalog:
+        """Where a restore looks."""
+        # In mid-run the root has the latest, so a rollback can do without a failing mirror.
+        if self.mirror is None or (self._saves and self.mirror.failure and which != "best"):
+            return self.catalog
+        return BothSides(self.catalog, Catalog(self.mirror.root))  # the thread has its own
+
+    def learn(self, catalog: Catalog) -> None:
+        """Take over what a search has found corrupt."""
+        for side in catalog.sides:
+            for keeper in self._keepers:
+                if _same(side.root, keeper.root):
+                    keeper.catalog.distrusted |= side.distrusted
+
+    def restored(self, stored: Stored | None) -> None:
         """Note that the live state continues this root's run, or that it proved to have none."""
         self._has_restored = True
+        if stored is not None:
+            self._run = self._run if self._has_claimed else run_of(stored) or self._run
+            name = Name.parse(split(stored.path)[1])
+            is_here = name and self.catalog.are_committed([name])
+            self.keeper.latest = name if is_here else None
 
     def claim(self) -> None:
-        if self._identity is None:
+        if self._run is None:
             self.start()
-        if not (self._found_empty or self._has_restored):
+        assert self._run is not None
+        if self._occupied and not self._has_restored:
             raise ConflictError(
-                f"{self.root} holds checkpoints, and none of them was restored: saving would mix "
-                "two runs. Call restore() first to go on with that run, or give this one a root "
-                "of its own. Nothing was saved."
+                f"{self._occupied} holds checkpoints, and none of them was restored: saving would "
+                "mix two runs. Call restore() first to go on with that run, or give this one a "
+                "root of its own. Nothing was saved."
             )
-        with uninterrupted():  # or the lock could be held with nobody to release it
-            self._lock = self._lock or take_lock(self.root)
+        self._take_lock()
+        if self.mirror and not self._has_claimed:
+            # Or a node that restarts often, and never mirrors, would outrank its replacement.
+            self.mirror.root.record(Record(*self.keeper.identity, self._run))
+            self.mirror.start()
+            self._offer_unmirrored()
         self._has_claimed = True
 
+    def _take_lock(self) -> None:
+        with uninterrupted():  # or the lock could be held with nobody to release it
+            self._lock = self._lock or take_lock(self.root)
+
+    def _offer_unmirrored(self) -> None:
+        """What an earlier job saved here, unless this disk is behind the mirror."""
+        assert self.mirror is not None
+        latest, newest = self.keeper.latest, self._newest_mirrored
+        if latest and (newest is None or latest >= newest):
+            self.mirror.offer(self.keeper.plan(self.catalog.survey()[0])[0])
+
+    def catch_up(self) -> None:
+        """A job that finds its training finished never saves, and must still fill the mirror."""
+        mirror, latest = self.mirror, self.keeper.latest
+        is_seen_to = mirror is None or self._has_claimed or mirror.has_rival
+        if not is_seen_to and latest != self._newest_mirrored:
+            with contextlib.suppress(ConflictError):  # then a live job sees to it
+                self._take_lock()
+                self._offer_unmirrored()
+
     def release(self) -> None:
+        if self.mirror:
+            self.mirror.stop()
         with uninterrupted():
             self._lock = None
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """Its fields of a checkpoint's summary."""
+        return {"run": self._run, "mirror": str(self.mirror.root) if self.mirror else None}
+
     def begin(self, step: int) -> Attempt:
-        assert self._identity is not None
-        committed, others = self._survey()
-        # So that a job which dies in every first save leaves no growing litter. The newest attempt
-        # may be the last save of a job that is being replaced, and stays until we have one.
-        self._sweep([name for name in others if name[:2] < self._identity][:-1])
+        if self.mirror:
+            if self.mirror.conflict:
+                raise ConflictError(*self.mirror.conflict.args)
+            self.catalog.distrusted.update(list(self.mirror.damaged))
+        committed = self.keeper.prepare()
         self._saves += 1
-        name = Name(*self._identity, self._saves, step)
+        name = Name(*self.keeper.identity, self._saves, step)
         self.root.begin(name)
         sound = [each for each in committed if each not in self.catalog.distrusted]
         return Attempt(name, sound[: -_DONORS - 2 : -1])
 
-    def _survey(self) -> tuple[list[Name], list[Name]]:
-        committed, others = self.catalog.survey()
-        if self._identity is not None and committed and committed[-1][:2] > self._identity:
-            raise ConflictError(
-                f"A job that started later has taken over {self.root}, and has saved "
-                f"{committed[-1]}. This one should stop; to run both, give each a root of its own."
-            )
-        return committed, others
+    def expire_spared(self) -> None:
+        """Delete what has outlived retention only because it was being mirrored."""
+        if self._saves and self.keeper.latest and self.keeper.has_spared:
+            self.keeper.tidy(self.keeper.latest)
 
-    def check_not_replaced(self) -> None:
-        with contextlib.suppress(OSError):
-            self._survey()
 
-    def commit(self, name: Name, manifest: bytes, stored: Stored) -> None:
-        self.root.commit(name, manifest)
-        self.catalog.add(name, stored)
-        try:
-            self._tidy(name, *self._survey())
-        except ConflictError:  # its sweep may have taken files from under this save
-            self.root.abandon(name)
-            raise
-        except (OSError, FormatVersionError) as error:
-            warn(f"{stored.location} is saved, but old checkpoints could not be cleared: {error}")
+def _same(one: Root, other: Root) -> bool:
+    return one is other or same_place((one.store, one.path), (other.store, other.path))
 
-    def _tidy(self, latest: Name, committed: list[Name], others: list[Name]) -> None:
-        self._sweep([name for name in others if name < latest])
-        if self.retention.deletes and latest in committed:
-            candidates = self.catalog.candidates(committed, self.retention.needs_metrics)
-            expired = {candidate.name for candidate in self.retention.expired(candidates)}
-            names = [name for name in committed if str(name) in expired]
-            self._delete([name for name in names if not self.catalog.is_newer_format(name)])
 
-    def _sweep(self, names: list[Name]) -> None:
-        """Remove crashed attempts. One that also holds a user's files stays, and is tried once."""
-        fresh = [name for name in names if name not in self._swept]
-        try:
-            self._delete(fresh)
-        except OSError as error:
-            warn(f"The remains of an unfinished save in {self.root} could not be cleared: {error}")
-        else:
-            self._swept = set(names)
-
-    def _delete(self, names: list[Name]) -> None:
-        parallel_map(self.root.delete, names, self.root.store.removal_threads)
+def _survey(catalog: Catalog) -> tuple[list[Name], list[int]]:
+    """A root's checkpoints, and the numbers of all writers that it knows of."""
+    root = catalog.root
+    if root.store.is_file(root.path):
+        raise NotADirectoryError(
+            f"The root {root} is a file. Name a directory; safeckpt.load reads single files."
+        )
+    if is_checkpoint(root.store, root.path):
+        raise ValueError(
+            f"The root {root} is one checkpoint. Make the root the directory that holds it, "
+            f"{root.store.describe(split(root.path)[0])}, and pass this path to restore()."
+        )
+    committed, others = catalog.survey()
+    return committed, [n.writer for n in committed + others] + [r.writer for r in root.records()]

@@ -166,6 +166,9 @@ class Summary(BaseModel):
     world_size: Annotated[Count, Field(ge=1)] = 1
     monitor: StrictStr | None = None
     mode: Literal["min", "max"] | None = None
+    #: The same in all checkpoints of one run, and the mirror that the run had.
+    run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
+    mirror: StrictStr | None = None
     versions: dict[str, StrictStr]
     metrics: Any = None  # a tree of plain values
     config: Any = None  # likewise

@@ -101,6 +101,16 @@ class Retention:
         # Higher steps are left by a rollback or a fallback, and stay until the run passes them.
         return [one for one in candidates if one.name not in kept and one.step <= latest.step]
 
+    def best(self, candidates: Sequence[Candidate]) -> Candidate | None:
+        """The first of those that ``keep_best`` protects."""
+        rules = [rule for rule in self._rules if isinstance(rule, KeepBest)]
+        return next((one for rule in rules for one in rule.protected(candidates)), None)
+
+    def lasting(self, sound: Sequence[Candidate]) -> list[Candidate]:
+        """Those that are not kept just for being recent."""
+        rules = [rule for rule in self._rules if not isinstance(rule, KeepLast)]
+        return [c for rule in rules for c in rule.protected(sound)] if self.deletes else [*sound]
+
 
 def ranked(candidates: Iterable[Candidate], monitor: str, mode: str) -> list[Candidate]:
     """Sound candidates with a number for ``monitor``, best first. The earlier wins a tie."""

@@ -6,15 +6,9 @@ import time
 from datetime import timedelta
 from numbers import Integral
 
-_SECONDS = {
-    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
-    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
-    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
-    **dict.fromkeys(["d", "day", "days"], 86400),
-}
+from safeckpt.policy.durations import read_time
+
 _STEPS = re.compile(r"(\d+(?:_\d+)*)\s*(?:steps?)?")
-_TERM = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*")
-_DURATION = re.compile(f"(?:{_TERM.pattern})+")
 _REMEDY = 'Give a number of steps (500), a time ("10min", "1h30m", a timedelta) or None.'
 
 
@@ -55,16 +49,11 @@ def _parse(save_every: object) -> tuple[int, float]:
 
 
 def _read(text: str) -> int | timedelta:
-    plain = text.strip().lower()
-    if match := _STEPS.fullmatch(plain):
+    if match := _STEPS.fullmatch(text.strip().lower()):
         return int(match[1])
-    terms = _TERM.findall(plain) if _DURATION.fullmatch(plain) else []
-    if not terms or any(unit not in _SECONDS for _, unit in terms):
+    if (length := read_time(text, f"save_every={text!r}", _REMEDY)) is None:
         raise ValueError(
             f"save_every={text!r} is neither a number of steps nor a time in s, min, h or d. "
             f"{_REMEDY}"
         )
-    try:
-        return timedelta(seconds=sum(float(number) * _SECONDS[unit] for number, unit in terms))
-    except OverflowError:
-        raise ValueError(f"save_every={text!r} is too long a time. {_REMEDY}") from None
+    return length

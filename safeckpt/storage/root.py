@@ -1,12 +1,15 @@
 """The commit protocol: fill a fresh directory, make it durable, write the manifest last."""
 
 import contextlib
+import os
 import re
 import secrets
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from safeckpt import hooks
+from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Store, join
 from safeckpt.storage.local import STAGED
 from safeckpt.threads import parallel_map
@@ -17,6 +20,7 @@ _NAME = re.compile(r"step-([0-9]{9,19})-w([0-9]{1,19})-([0-9a-f]{16})-([0-9]{1,1
 _DATA_FILE = re.compile(
     r"[a-z0-9_]+(-frozen)?(-[rs][0-9]+)?-[0-9]{5,}\.safetensors|rank-[0-9]{5,}\.json"
 )
+_RECORD = re.compile(r"\.safeckpt-w([0-9]{1,19})-([0-9a-f]{16})-run-([0-9a-f]{16})")
 _PIECE_BYTES = 1 << 20
 
 
@@ -38,6 +42,17 @@ class Name(NamedTuple):
         return name if str(name) == text else None
 
 
+class Record(NamedTuple):
+    """A writer's number, noted in a mirror before any of its checkpoints is there."""
+
+    writer: int
+    token: str
+    run: str
+
+    def __str__(self) -> str:
+        return f".safeckpt-w{self.writer}-{self.token}-run-{self.run}"
+
+
 def new_token() -> str:
     """Starts with the time, so that of two writers with one number the later one goes on."""
     return f"{time.time_ns() // 1000:013x}"[-13:] + f"{secrets.randbits(12):03x}"
@@ -51,12 +66,12 @@ def is_data_file(name: str) -> bool:
     return bool(_DATA_FILE.fullmatch(name))
 
 
-def _is_staged_manifest(name: str) -> bool:
+def is_staged_manifest(name: str) -> bool:
     staged = STAGED.fullmatch(name)
     return staged is not None and staged["name"] == MANIFEST
 
 
-def in_pieces(data: bytes) -> Iterable[memoryview]:
+def in_pieces(data: bytes | memoryview) -> Iterable[memoryview]:
     return [memoryview(data)[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES)]
 
 
@@ -65,6 +80,15 @@ class Root:
 
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path = store, path
+        #: A local path as the user gave it, with its links not followed.
+        self.spelled: str | None = None
+
+    @classmethod
+    def at(cls, location: Location, options: Options = None, use: hooks.Use = "root") -> "Root":
+        root = cls(*resolve(location, options, use))
+        if root.store.os_path(root.path):
+            root.spelled = os.path.abspath(os.path.expanduser(str(location).split("://")[-1]))
+        return root
 
     def __str__(self) -> str:
         return self.store.describe(self.path)
@@ -76,6 +100,21 @@ class Root:
         """Every directory of ours, committed or not, oldest first."""
         return sorted(filter(None, map(Name.parse, self.store.names(self.path))))
 
+    def records(self) -> list[Record]:
+        """Oldest first."""
+        found = filter(None, map(_RECORD.fullmatch, self.store.names(self.path)))
+        return sorted(Record(int(match[1]), match[2], match[3]) for match in found)
+
+    def record(self, record: Record) -> None:
+        """Note a writer durably, in place of the earlier ones."""
+        self.store.make_directory(self.path)
+        self.store.write(join(self.path, str(record)), 1, lambda: [b"\n"])
+        self.store.sync_directory(self.path)
+        with contextlib.suppress(OSError):
+            for earlier in self.records():
+                if earlier < record:
+                    self.store.remove(join(self.path, str(earlier)))
+
     def is_committed(self, name: Name) -> bool:
         """Whether it has a manifest, other than one still short of the staged copy beside it."""
         store, directory = self.store, self.directory(name)
@@ -83,7 +122,7 @@ class Root:
             size = store.size(join(directory, MANIFEST))
         except FileNotFoundError:
             return False
-        for file in filter(_is_staged_manifest, store.names(directory) if store.stages else ()):
+        for file in filter(is_staged_manifest, store.names(directory) if store.stages else ()):
             with contextlib.suppress(FileNotFoundError):
                 if size < store.size(join(directory, file)):
                     return False
@@ -95,7 +134,7 @@ class Root:
         It was deleted under the reader, or its manifest was torn on a mount with no rename.
         """
         files = self.store.names(self.directory(name))
-        return MANIFEST not in files or any(map(_is_staged_manifest, files))
+        return MANIFEST not in files or any(map(is_staged_manifest, files))
 
     def begin(self, name: Name) -> None:
         self.store.make_directory(self.directory(name))
@@ -136,6 +175,6 @@ class Root:
         with contextlib.suppress(FileNotFoundError):
             self.store.sync_directory(directory)
         files = self.store.names(directory)
-        ours = [join(directory, f) for f in files if is_data_file(f) or _is_staged_manifest(f)]
+        ours = [join(directory, f) for f in files if is_data_file(f) or is_staged_manifest(f)]
         parallel_map(self.store.remove, ours, self.store.removal_threads)
         self.store.remove_directory(directory)

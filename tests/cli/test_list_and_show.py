@@ -62,7 +62,9 @@ def test_a_save_in_progress_is_not_listed(cli, root):
 
 
 def test_list_of_a_directory_with_no_checkpoints_says_what_is_there(cli, root):
-    assert cli("list", root.parent) == (0, f"{root.parent} holds no checkpoint. It has: run\n", "")
+    status, out, err = cli("list", root.parent)
+    assert (status, out) == (0, f"{root.parent} holds no checkpoint. It has: run\n")
+    assert "run holds checkpoints, one level too deep" in err
     assert cli("list", root.parent, "--json").json == []
 
 

@@ -87,6 +87,7 @@ def interrupted(call, tried):
     return bool(came)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["step", "save", "async_save", "wait", "close", "restore", "exit"])
 def test_ctrl_c_at_any_point_mixes_no_steps_and_loses_no_save(tmp_path, call):
     tried = set()

@@ -110,7 +110,7 @@ def test_every_bit_and_every_cut_of_a_single_file_is_caught():
     cases = [flipped(whole, bit) for bit in range(len(whole) * 8)]
     cases += [whole[:length] for length in range(len(whole))] + [whole + b"\0"]
     cases += [bytes(length) + whole[length:] for length in range(1, 200)]
-    for damaged in cases:  # a warning that the file is foreign would be an error here
+    for damaged in set(cases) - {whole}:  # a warning that the file is foreign would be an error
         with pytest.raises(safeckpt.CorruptCheckpointError):
             safeckpt.load(io.BytesIO(damaged))
 

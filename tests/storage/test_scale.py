@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import warnings
 
 import pytest
 import torch
@@ -33,7 +34,8 @@ def counting():
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("thousand")
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has lost its latest")
         patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr(LocalStore, "names", lambda *given: [])  # only to fill the root sooner
         job = Job(root)

@@ -1,0 +1,92 @@
+"""One checkpoint's files from one store to another, verified as they are read."""
+
+from collections.abc import Callable, Iterator
+
+from safeckpt.errors import CorruptCheckpointError
+from safeckpt.format.manifest import Digest, checksum, parse_body, parse_summary
+from safeckpt.format.reader import DataFile, Read, present
+from safeckpt.format.stored import Stored
+from safeckpt.storage.base import Source, Store, join, split
+from safeckpt.storage.root import MANIFEST, in_pieces, rank_file
+from safeckpt.threads import parallel_map
+
+#: Where the target has the bytes of a file, by the checkpoint that first wrote them and its name.
+Copies = dict[tuple[str, str], str]
+
+
+def copy_files(
+    stored: Stored, store: Store, directory: str, copies: Copies, advance: Callable[[int], object]
+) -> bytes:
+    """Make all but the manifest durable in ``directory``, and return the manifest.
+
+    ``CorruptCheckpointError`` means that the source is damaged.
+    """
+    source, path = stored.source, join(stored.path, MANIFEST)
+    with present(source, path):
+        manifest = bytes(source.read(path, 0, source.size(path)))
+    where = source.describe(path)
+    parse_body(manifest, parse_summary(lambda n: manifest[:n], len(manifest), where), where)
+    reads: dict[DataFile, list[Read]] = {}
+    for part in stored.parts():
+        reads |= {file: [] for file in part.files}
+        for read in part.reads():
+            reads[read.file].append(read)
+    damage: list[CorruptCheckpointError] = []
+
+    def copy(file: DataFile) -> None:
+        record, target = file.record, join(directory, file.record.name)
+        key = record.origin or split(stored.path)[1], record.name
+
+        def content() -> Iterator[memoryview]:
+            try:
+                yield from _verified(file, reads[file], advance)
+            except CorruptCheckpointError as error:  # a store may report it as its own failure
+                damage.append(error)
+                raise
+
+        if record.origin and key in copies and store.duplicate(copies[key], target):
+            advance(record.data_size)
+        else:
+            store.write(target, record.header.size + record.data_size, content)
+        if "-frozen" in record.name:
+            copies[key] = target
+
+    def copy_table(rank: int) -> None:
+        text = _checked(source, join(stored.path, rank_file(rank)), stored.body.ranks[rank])
+        store.write(join(directory, rank_file(rank)), len(text), lambda: in_pieces(text))
+
+    try:
+        parallel_map(copy, sorted(reads, key=lambda file: -file.record.data_size), store.threads)
+    except OSError:
+        if damage:
+            raise damage[0] from None
+        raise
+    parallel_map(copy_table, range(len(stored.body.ranks)), store.threads)
+    store.sync_directory(directory)
+    return manifest
+
+
+def _verified(
+    file: DataFile, reads: list[Read], advance: Callable[[int], object]
+) -> Iterator[memoryview]:
+    header = file.record.header
+    yield from in_pieces(_checked(file.source, file.path, header))
+    with present(file.source, file.path), file.source.open(file.path) as read_into:
+        for read in sorted(reads, key=lambda read: read.chunk.offset):
+            data = memoryview(bytearray(read.chunk.size))
+            read_into(header.size + read.chunk.offset, [data])
+            if checksum(data) != read.chunk.xxh3:
+                raise CorruptCheckpointError(
+                    f"{file}: tensor {read.tensor!r} does not match its checksum."
+                )
+            yield from in_pieces(data)
+            advance(len(data))
+
+
+def _checked(source: Source, path: str, digest: Digest) -> bytes:
+    """The start of a file."""
+    with present(source, path):
+        data = bytes(source.read(path, 0, digest.size))
+    if checksum(data) != digest.xxh3:
+        raise CorruptCheckpointError(f"{source.describe(path)} does not match its checksum.")
+    return data

@@ -1,0 +1,238 @@
+"""The thread that fills a mirror. Its failures reach training only through a wait."""
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Collection, Generator, Hashable
+
+from safeckpt.engine import at_exit
+from safeckpt.engine.keeper import Keeper
+from safeckpt.engine.mirror.copying import Copies, copy_files
+from safeckpt.errors import ConflictError, CorruptCheckpointError, warn
+from safeckpt.format.stored import Stored
+from safeckpt.policy.retention import Candidate, Retention
+from safeckpt.progress import progress_bar
+from safeckpt.storage.root import Name, Root
+
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
+_POLL_SECONDS, _SLICE_POLLS = 0.01, 500
+
+_log = logging.getLogger("safeckpt")
+#: By process and place, since two threads must not copy one checkpoint.
+_running: "weakref.WeakValueDictionary[Hashable, Uploader]" = weakref.WeakValueDictionary()
+
+
+class Uploader:
+    def __init__(self, source: Root, root: Root, retention: Retention) -> None:
+        self.root, self.keeper = root, Keeper(root, retention)
+        self._source, self._retention = source, retention
+        #: Set once a later writer has taken the mirror over.
+        self.conflict: ConflictError | None = None
+        #: The source's checkpoints that proved damaged.
+        self.damaged: dict[Name, CorruptCheckpointError] = {}
+        #: Why the last copy failed, and how many waits had begun when it started.
+        self.failure: tuple[Exception, int] | None = None
+        self._waits = self._waits_ended = 0
+        self._lock = threading.Lock()  # so that what is chosen for a copy does not expire
+        self._wanted: list[Name] = []  # oldest first
+        self._lasting: set[Name] = set()
+        self._done: set[Name] = set()
+        self._copying: Name | None = None
+        self._had_latest = False  # whether the last copy was of the latest
+        self._sent: list[int] = []  # the pieces of that copy
+        self._size = 0
+        self._copies: Copies = {}
+        self._thread: threading.Thread | None = None
+        self._last_thread: threading.Thread | None = None  # which may still be ending
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    @property
+    def has_rival(self) -> bool:
+        """Whether another manager in this process is filling the same mirror."""
+        other = _running.get(self._key())
+        return other is not None and other is not self and other._thread is not None
+
+    def _key(self) -> Hashable:
+        return os.getpid(), self.root.store.identity(self.root.path)
+
+    def offer(self, kept: list[Candidate]) -> Collection[Name]:
+        """These stay in the source, and are to be copied. Returns what is being copied now."""
+        lasting = {each.name for each in self._retention.lasting(kept)}
+        names = [name for each in kept if (name := Name.parse(each.name))]
+        with self._lock:
+            self._wanted, self._lasting = names, {n for n in names if str(n) in lasting}
+            copying = [self._copying] if self._copying else []
+        at_exit.watch(self, self._finish)
+        self.start()
+        return copying
+
+    def start(self) -> None:
+        if self._thread is None or not self._thread.is_alive():
+            earlier = _running.get(self._key())
+            before = earlier._last_thread if earlier else None
+            if earlier is not None and earlier is not self:
+                earlier.stop()
+            _running[self._key()] = self
+            self._thread = threading.Thread(
+                target=self._run, args=(before,), name="safeckpt-mirror", daemon=True
+            )
+            self._thread.start()
+            self._last_thread = self._thread
+        self._wake.put(None)
+
+    def stop(self) -> None:
+        """A copy that is under way ends at its next piece."""
+        at_exit.forget(self)
+        self._thread = None
+        self._wake.put(None)
+
+    def waiting(self, *, everything: bool, progress: bool | None) -> Generator[bool, None, None]:
+        """Yields every few seconds until the latest is mirrored. Raises if a new try fails."""
+
+        def pending() -> list[Name]:
+            wanted = self._wanted if everything else self._wanted[-1:]
+            return [name for name in wanted if name not in self._done]
+
+        self._waits += 1
+        try:
+            if pending():
+                self.start()
+            while pending():
+                self._check()
+                yield from self._watch_copy(progress)
+            self._check()
+        finally:
+            self._waits_ended = self._waits
+
+    def _watch_copy(self, progress: bool | None) -> Generator[bool, None, None]:
+        name, sent, seen = self._copying, self._sent, 0
+        with progress_bar("Mirroring", self._size, progress if name else False) as advance:
+            for poll in range(1, 2**62):
+                time.sleep(_POLL_SECONDS)
+                fresh = sent[seen:]
+                seen += len(fresh)
+                advance(sum(fresh))
+                if name is None or self._sent is not sent or self._copying is None:
+                    return
+                if not poll % _SLICE_POLLS:
+                    yield True
+
+    def _check(self) -> None:
+        if self.conflict is not None:
+            raise ConflictError(*self.conflict.args)
+        latest = self._wanted[-1] if self._wanted else None
+        if latest in self.damaged:
+            raise CorruptCheckpointError(
+                f"The latest checkpoint cannot be mirrored: {self.damaged[latest]} Save again."
+            )
+        if (failure := self.failure) and failure[1] == self._waits:
+            text = (
+                f"The mirror {self.root} is behind, so the latest state is only in "
+                f"{self._source}: {failure[0]}"
+            )
+            number = getattr(failure[0], "errno", None)
+            raise (OSError(number, text) if number else OSError(text)) from failure[0]
+
+    def _finish(self) -> None:
+        for _ in self.waiting(everything=False, progress=None):
+            pass
+
+    # The thread.
+
+    def _run(self, before: threading.Thread | None) -> None:
+        if before is not None:
+            before.join()
+        pause, retry_at = FIRST_PAUSE, 0.0
+        while self._thread is threading.current_thread():
+            waits, failure = self._waits, self.failure
+            # A wait gets one try at once.
+            rest = retry_at - time.monotonic() if failure and failure[1] == waits else 0
+            if rest > 0 or self.conflict or not (name := self._choose()):
+                with contextlib.suppress(queue.Empty):
+                    self._wake.get(timeout=rest if rest > 0 else None)
+                continue
+            try:
+                self._copy(name)
+            except _Stopped:
+                return
+            except ConflictError as error:
+                self.conflict = error
+            except CorruptCheckpointError as error:
+                self.damaged[name] = error
+                self._done.add(name)
+                self._warn(f"A damaged checkpoint is not mirrored: {error}")
+            except Exception as error:
+                pause = min(2 * pause, LONGEST_PAUSE) if failure else FIRST_PAUSE
+                retry_at = time.monotonic() + pause
+                if not failure:
+                    self._warn(
+                        f"The mirror {self.root} is failing: {error} Training goes on, and new "
+                        f"checkpoints are only in {self._source} until it has caught up."
+                    )
+                self.failure = error.with_traceback(None), waits
+            else:
+                if failure:
+                    self.failure = None
+                    _log.warning("The mirror %s works again, and has %s.", self.root, name)
+                self._done.add(name)
+            finally:
+                self._copying = None
+
+    def _choose(self) -> Name | None:
+        """The latest. But a mirror that is always behind must still get the best, in turns."""
+        with self._lock:
+            pending = [name for name in self._wanted if name not in self._done]
+            is_awaited = self._waits != self._waits_ended or self.failure
+            lasting = [name for name in pending if name in self._lasting]
+            if self._had_latest and lasting and not is_awaited:
+                pending = lasting[:1]
+            if pending:
+                self._sent, self._copying = [], pending[-1]
+                self._had_latest = self._copying == self._wanted[-1]
+            return self._copying
+
+    def _copy(self, name: Name) -> None:
+        root, keeper, sent, thread = self.root, self.keeper, self._sent, threading.current_thread()
+
+        def advance(count: int) -> None:
+            if self._thread is not thread:
+                raise _Stopped
+            sent.append(count)
+
+        stored = Stored(self._source.store, self._source.directory(name))
+        self._size = stored.summary.size
+        self._done.update(keeper.prepare())
+        if name in self._done:
+            return
+        keeper.catalog.ignored.discard(name)
+        try:
+            if name in root.names():  # from an earlier try
+                root.delete(name)
+            root.begin(name)
+            manifest = copy_files(stored, root.store, root.directory(name), self._copies, advance)
+        except Exception as error:
+            root.abandon(name)
+            if isinstance(error, OSError):  # a later writer's sweep looks like that
+                keeper.check_not_replaced()
+                with contextlib.suppress(OSError):
+                    keeper.make_room(error)
+            raise
+        try:
+            keeper.commit(name, manifest, stored)
+        except Warning as warning:  # it is committed, and warnings are errors
+            _log.warning("%s", warning)
+        _log.info("Mirrored %s", root.store.describe(root.directory(name)))
+
+    def _warn(self, message: str) -> None:
+        try:
+            warn(message)
+        except Warning:  # as an error it would reach nobody
+            _log.warning("%s", message)
+
+
+class _Stopped(BaseException):
+    """Nobody waits for the copy any more."""

@@ -1,0 +1,1 @@
+from tests.storage.conftest import impatient, place, proxy, start  # noqa: F401
