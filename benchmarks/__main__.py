@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart, races, workloads
+from benchmarks import chart, lists, races, workloads
 from benchmarks.measure import ratios, report, spread, table
 from tests import servers
 
 TMPFS = "/dev/shm"
 CHART = Path(__file__).parent.parent / "docs" / "speed.svg"
+PEERS = ("torch.save", "torch.load")
 targets = []
 
 
@@ -78,6 +79,26 @@ def small(options):
         target(f"ten times the tensors, {what}", ratios(found["safeckpt"], less["safeckpt"]), 12)
 
 
+def long_lists(options):
+    found = {}
+    for title, make, count in (
+        ("100,000 transitions", lists.transitions, 100_000),
+        ("a million transitions", lists.transitions, 1_000_000),
+        ("a million floats", lists.floats, 1_000_000),
+        ("10 million floats", lists.floats, 10_000_000),
+    ):
+        found[title] = lists.save_and_restore(make(count), scratch(TMPFS), options.rounds)
+        for what, peer, each in zip(("save", "restore"), PEERS, found[title], strict=True):
+            report(f"{title}, tmpfs: {what}", each)
+            if title != "a million floats":
+                against(f"{title}, {what}", each, peer, 1)
+                ours, theirs = (max(each[name].megabytes) for name in ("safeckpt", peer))
+                target(f"{title}, extra memory of a {what} over {peer}'s", [ours / theirs], 1.5)
+    for less, more in (list(found)[:2], list(found)[2:]):
+        for what, small, large in zip(("save", "restore"), found[less], found[more], strict=True):
+            target(f"{more} over a tenth, {what}", ratios(large["safeckpt"], small["safeckpt"]), 12)
+
+
 def minio(options):
     with servers.minio(TMPFS) as server:
         saves, loads = races.object_store(workloads.gpt2(), server, options.rounds)
@@ -97,7 +118,9 @@ def step(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (tmpfs, disk, small, minio, incremental, step)}
+    parts = {
+        part.__name__: part for part in (tmpfs, disk, small, long_lists, minio, incremental, step)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from safeckpt.checkpoint import Checkpoint, checkpoints, open_checkpoint
     from safeckpt.data.loader import DataLoader
     from safeckpt.files import load, load_weights, save
+    from safeckpt.format.classes import register_type
     from safeckpt.manager import CheckpointManager
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "load",
     "load_weights",
     "open_checkpoint",
+    "register_type",
     "save",
 ]
 
@@ -60,6 +62,7 @@ _HOMES = {
     "load": "files",
     "load_weights": "files",
     "open_checkpoint": "checkpoint",
+    "register_type": "format.classes",
     "save": "files",
 }
 

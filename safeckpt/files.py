@@ -12,6 +12,7 @@ from safeckpt.format.encode import StateEncoder
 from safeckpt.format.foreign import read_foreign
 from safeckpt.format.manifest import Summary
 from safeckpt.format.stored import View
+from safeckpt.format.streams import NextSave
 from safeckpt.format.values import mapped, read_objects
 from safeckpt.progress import progress_bar
 from safeckpt.state.dtensor import Unsharder
@@ -20,19 +21,34 @@ from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Source, Store, split
 from safeckpt.storage.local import LocalStore
 from safeckpt.storage.root import MANIFEST
-from safeckpt.storage.stream import StreamSource, write_stream
+from safeckpt.storage.stream import write_stream
 from safeckpt.torch_private.modules import IncompatibleKeys
 
+_UNPICKLING = {"encoding", "errors", "fix_imports", "buffers"}
 
-def save(obj: Any, f: "Location | IO[bytes]", *, storage_options: Options = None) -> None:
-    """Write a tree of tensors and plain values to one file: atomic, durable and checksummed."""
+
+def save(
+    obj: Any,
+    f: "Location | IO[bytes]",
+    pickle_module: Any = None,
+    pickle_protocol: int | None = None,
+    _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
+    *,
+    storage_options: Options = None,
+) -> None:
+    """Write a tree of tensors and plain values to one file: atomic, durable and checksummed.
+
+    The arguments after ``f`` are ``torch.save``'s. Nothing is pickled, so they change nothing.
+    """
     if isinstance(f, str) and f.endswith(("/", os.sep)):
         raise IsADirectoryError("The path ends with a slash, so it is a directory. Name a file.")
     target = f if _is_stream(f, "write") else resolve(f, storage_options, "write")  # type: ignore[arg-type]
     encoder = StateEncoder(Unsharder(None))
     tree = encoder.encode(obj, "obj")
     payloads = list(encoder.payloads.values())
-    summary = Summary.now(size=sum(payload.size for payload in payloads))
+    encoder.warn_of_depth()
+    summary = Summary.now(size=sum(p.size for p in payloads), format_version=encoder.version)
     file, header = single.lay_out(tree, payloads, summary, LocalStore.threads)
     with progress_bar("Saving", file.data_size, None) as advance:
         if not isinstance(target, tuple):
@@ -49,18 +65,34 @@ def save(obj: Any, f: "Location | IO[bytes]", *, storage_options: Options = None
 def load(
     f: "Location | Checkpoint | IO[bytes]",
     map_location: Any = None,
+    pickle_module: Any = None,
     *,
-    weights_only: bool = True,
+    weights_only: bool | None = True,
+    mmap: bool | None = None,
     storage_options: Options = None,
+    **pickle_load_args: Any,
 ) -> Any:
-    """Read and verify a file of ``save``. Also reads safetensors and ``torch.save`` files."""
+    """Read and verify a file of ``save``. Also reads safetensors and ``torch.save`` files.
+
+    The arguments about pickle are for ``torch.save``'s files. ``mmap`` changes nothing: a file is
+    verified, so it is read whole.
+    """
+    if unknown := pickle_load_args.keys() - _UNPICKLING:
+        raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
+    is_trusted = weights_only is not None and not weights_only
+    if is_trusted:  # else torch would take a module for leave to run code, or refuse it
+        pickle_load_args["pickle_module"] = pickle_module
     source, path = _open(f, storage_options)
     place = mapped(map_location, source.describe(path))
     if isinstance(source, Store) and _is_directory(source, path):
         return read_from(source, path, "latest", lambda s: read_objects(View(s), None, place))
     if single.is_ours(source, path):
-        return read_objects(View(single.StoredFile(source, path)), single.VALUE, place)
-    return read_foreign(source, path, map_location, weights_only)
+        value = read_objects(View(single.StoredFile(source, path)), single.VALUE, place)
+    else:
+        value = read_foreign(source, path, map_location, not is_trusted, **pickle_load_args)
+    if isinstance(source, NextSave):
+        source.pass_over()
+    return value
 
 
 def load_weights(
@@ -84,6 +116,8 @@ def load_weights(
         state, named = read_weights(single.StoredFile(store, path), name, model)
     else:
         state, named = find_weights(read_foreign(store, path, "cpu", True), name, mappings)
+    if isinstance(store, NextSave):
+        store.pass_over()
     return apply_weights(model, state, store.describe(path), name, named=named, strict=strict)
 
 
@@ -97,4 +131,4 @@ def _is_stream(f: object, method: str) -> bool:
 
 
 def _open(f: Any, storage_options: Options) -> tuple[Source, str]:
-    return (StreamSource(f), "") if _is_stream(f, "read") else locate(f, storage_options)
+    return (NextSave(f), "") if _is_stream(f, "read") else locate(f, storage_options)

@@ -83,6 +83,12 @@ def test_the_format_page_is_enough_to_read_a_checkpoint():
     assert arrays["weight"] == ("F32", [3_000_000], weight.numpy().tobytes())
 
 
+def test_the_types_page_stores_its_classes():
+    names = run_page("docs/types.md", __name__="types_page")
+    assert names["back"]["projector"].rank == 4
+    assert names["back"]["words"].index == {"a": 0, "b": 1}
+
+
 def remedies(name):
     """What docs/errors.md tells the reader to do about this error or warning."""
     page = (ROOT / "docs/errors.md").read_text()

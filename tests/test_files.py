@@ -1,10 +1,13 @@
 """``save`` and ``load``, where ``torch.save`` and ``torch.load`` stood."""
 
 import errno
+import fractions
 import gzip
 import io
 import os
+import pickle
 import threading
+import types
 import warnings
 from argparse import Namespace
 
@@ -192,3 +195,54 @@ def test_urls_of_other_file_systems_are_literal_and_never_directories(tmp_path):
     assert safeckpt.load(url) == 1
     with pytest.raises(IsADirectoryError):
         safeckpt.save(1, f"memory://{tmp_path}/r[1]")
+
+
+def test_the_arguments_of_torchs_save_and_load_are_taken(tmp_path):
+    path, value = tmp_path / "a.pt", {"x": torch.ones(2)}
+    safeckpt.save(value, path, pickle, 4, _use_new_zipfile_serialization=False)
+    safeckpt.save(obj=value, f=path, pickle_protocol=5, _disable_byteorder_record=True)
+    options = {"mmap": True, "weights_only": None, "encoding": "latin1"}
+    assert_identical(safeckpt.load(path, "cpu", pickle, **options), value)
+    with pytest.raises(TypeError, match="map_locaton"):
+        safeckpt.load(path, map_locaton="cpu")
+
+
+def test_a_pickle_module_reads_a_foreign_file_only_once_that_is_trusted(tmp_path):
+    class Renaming(pickle.Unpickler):
+        def find_class(self, module, name):
+            return str if name == "Fraction" else super().find_class(module, name)
+
+    module = types.SimpleNamespace(Unpickler=Renaming, __name__="renaming")
+    torch.save(fractions.Fraction, tmp_path / "a.pt")
+    with pytest.raises(safeckpt.UnsupportedTypeError, match="weights_only=False"):
+        safeckpt.load(tmp_path / "a.pt", pickle_module=module)
+    with pytest.warns(safeckpt.CheckpointWarning, match="no checksums"):
+        assert safeckpt.load(tmp_path / "a.pt", None, module, weights_only=False, mmap=True) is str
+
+
+class Trickle:
+    """A pipe: it cannot seek, and gives less than it is asked for."""
+
+    def __init__(self, data):
+        self._file = io.BytesIO(data)
+
+    def read(self, size=-1):
+        return self._file.read(min(size, 100))
+
+
+@pytest.mark.parametrize("opened", [io.BytesIO, Trickle])
+def test_several_saves_in_one_stream_load_in_turn(opened):
+    values, file = [{"weight": torch.ones(1, 1)}, "no tensors", torch.arange(1000)], io.BytesIO()
+    for value in values:
+        safeckpt.save(value, file)
+    stream = opened(file.getvalue() + b"the script's own")
+    safeckpt.load_weights(torch.nn.Linear(1, 1, bias=False), stream)
+    assert_identical([safeckpt.load(stream) for _ in values[1:]], values[1:])
+    assert stream.read(99) == b"the script's own"
+    with pytest.raises(EOFError, match="at its end"):
+        safeckpt.load(stream)
+
+    stream = opened(file.getvalue()[:-1])
+    assert [safeckpt.load(stream) for _ in range(2)][1] == values[1]
+    with pytest.raises(safeckpt.CorruptCheckpointError, match="was written with"):
+        safeckpt.load(stream)

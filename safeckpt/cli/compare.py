@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from safeckpt.cli import contents
 from safeckpt.cli.contents import Contents
 from safeckpt.cli.outline import NOTES, Path, Unread, label, leaves
 from safeckpt.errors import MismatchError
+from safeckpt.format.packing import CONTAINERS, LEAST_ITEMS, is_long
 from safeckpt.format.stored import Stored, View
 from safeckpt.progress import progress_bar
 from safeckpt.state.copies import same
@@ -221,10 +223,19 @@ def _widened(flat: torch.Tensor) -> torch.Tensor:
 def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
-    if isinstance(a, dict) and isinstance(b, dict):  # both are empty, or they would not be leaves
-        return True
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):  # inside a packed container
+        one, other = _numbers(a), _numbers(b)
+        return one is not None and other is not None and not _measure(one, other)
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if type(a) is type(b) and isinstance(a, list | tuple | deque):
+        return len(a) == len(b) and all(map(_equal, a, b))
     return type(a) is type(b) and same(a, b)
 
 
 def _shown(value: Any, numbers: _Numbers | None) -> Any:
-    return f"{numbers.dtype} {numbers.shape}" if numbers else value
+    if numbers:
+        return f"{numbers.dtype} {numbers.shape}"
+    if type(value) in CONTAINERS and len(value) >= LEAST_ITEMS and is_long(value):
+        return f"a {type(value).__name__} of {len(value):,}"
+    return value

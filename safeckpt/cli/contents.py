@@ -123,7 +123,7 @@ def load_foreign(place: Place, *, trusted: bool) -> Any:
 
 
 def outline(view: View, node: Any) -> Any:
-    return Outliner(view, StateDecoder(view.stored.location, {}, {}).decode).decode(node)
+    return Outliner(view, StateDecoder(view.stored.location, {}, {}, "unused").decode).decode(node)
 
 
 def read(values: Sequence[Any], progress: bool | None) -> list[Any]:
@@ -132,7 +132,9 @@ def read(values: Sequence[Any], progress: bool | None) -> list[Any]:
     for value in values:
         if isinstance(value, Unread):
             nodes.setdefault(value.view, []).append(value.node)
-    decoders = {view: decoder_for(view, found, {}, progress) for view, found in nodes.items()}
+    decoders = {
+        view: decoder_for(view, found, {}, progress, "unused") for view, found in nodes.items()
+    }
     return [decoders[v.view].decode(v.node) if isinstance(v, Unread) else v for v in values]
 
 

@@ -20,7 +20,7 @@ _PLAIN = (int, float, complex, str, type(None))
 
 @dataclass(eq=False)
 class Unread:
-    """A tensor, an array or long bytes."""
+    """A tensor, an array, long bytes or a packed container."""
 
     view: View
     node: Any

@@ -14,11 +14,11 @@ from safeckpt.cli.contents import Contents, identity, outline, read
 from safeckpt.cli.outline import leaves
 from safeckpt.cli.sources import Place
 from safeckpt.errors import UnsupportedTypeError, bullets, warn
-from safeckpt.format import memory
+from safeckpt.format import memory, subclasses
 from safeckpt.format.encode import TensorPayload
 from safeckpt.format.single import VALUE
 from safeckpt.format.stored import Stored, View
-from safeckpt.format.tree import Member
+from safeckpt.format.tree import BOX, SHAPE, Member, references
 from safeckpt.format.values import read_objects
 from safeckpt.format.writer import TensorFile
 from safeckpt.progress import progress_bar
@@ -34,6 +34,12 @@ def write_weights(contents: Contents, name: str | None, out: Place) -> None:
         raise UnsupportedTypeError(
             f"Found no state dict in {contents.location}. Pick one with --name, or export to .pt."
         )
+    if wrapped := [key for key, value in state.items() if _is_subclass(value)]:
+        warn(
+            f"Safetensors holds no tensor subclass, such as {wrapped[0]}, so the plain tensors "
+            "inside each are exported. load_weights() reads them whole from the checkpoint."
+        )
+        state = dict(_unwrapped(state, ""))
     tensors = dict(zip(state, read(list(state.values()), None), strict=True))
     if unfit := [f"{key}: {why}" for key, value in tensors.items() if (why := _unfit(key, value))]:
         raise UnsupportedTypeError(
@@ -50,9 +56,24 @@ def write_weights(contents: Contents, name: str | None, out: Place) -> None:
         out.store.publish(out.path, len(header) + file.data_size, lambda: file.content(header, bar))
 
 
+def _is_subclass(value: Any) -> bool:
+    """One rank's shard of one is not: it would pass for the whole."""
+    return isinstance(value, dict) and SHAPE in value and BOX not in value
+
+
+def _unwrapped(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[Any, Any]]:
+    for key, value in state.items():
+        if _is_subclass(value):
+            yield from _unwrapped(subclasses.inner(value), f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}" if prefix else key, value
+
+
 def _unfit(key: Any, value: Any) -> str | None:
     if not isinstance(key, str) or key == "__metadata__":
         return "not a name that a tensor can have"
+    if isinstance(value, dict) and BOX in value:
+        return "a tensor subclass in shards, which only the ranks that saved it can join"
     if not isinstance(value, torch.Tensor):
         return f"a {type(value).__name__}, not a tensor"
     if value.layout is not torch.strided or value.is_nested or value.is_meta:
@@ -84,13 +105,23 @@ def _state(contents: Contents, name: str | None) -> Any:
     if contents.checkpoint:
         return _objects(contents.checkpoint, name)
     if contents.stored:
-        contents = Contents(contents.location, read_objects(View(contents.stored), VALUE))
+        contents = Contents(contents.location, _read_plain(View(contents.stored), VALUE))
     return contents.tree if name is None else contents.part(name)
+
+
+def _read_plain(view: View, name: str | None) -> Any:
+    names = view.with_members(view.objects if name is None else [name] * (name in view.objects))
+    if classes := references([view.objects[each].state for each in names], "class"):
+        warn(
+            f"Instances of {', '.join(classes):.500} are exported as plain values. To keep their "
+            "classes, call torch.save(safeckpt.load(...), ...) in a script that has them."
+        )
+    return read_objects(view, name, classes="unused")
 
 
 def _objects(stored: Stored, name: str | None) -> Any:
     view = View(stored)
-    values = read_objects(view, name)
+    values = _read_plain(view, name)
     if name is not None:
         values = {name: values}
     if own := [key for key in values if key in stored.body.per_rank]:

@@ -98,8 +98,12 @@ def _facts(kind: str, state: Any) -> dict[str, Any]:
 def _form(leaf: Unread) -> tuple[str, list[int]]:
     """The dtype and the shape that it is loaded with, which may not be those it is stored with."""
     ((tag, content),) = leaf.node.items()
-    parts = content.get("parts", {}) if isinstance(content, dict) else {}
-    _, code, shape = leaf.view.array(references(parts.get("values", leaf.node))[0])
+    if tag == "packed":
+        into = content["into"]
+        return f"packed {'list' if into == [] else next(iter(into))}", [content["length"]]
+    facts = content if isinstance(content, dict) else {}
+    values = facts.get("data") or facts.get("parts", {}).get("values", leaf.node)
+    _, code, shape = leaf.view.array(references(values)[0])
     family = code.rstrip("0123456789")
     dtype = _DTYPES.get(code) or _FAMILIES[family] + code[len(family) :]
     if tag == "ndarray":

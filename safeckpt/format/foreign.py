@@ -24,13 +24,16 @@ _ZIP = b"PK\x03\x04"
 _LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # the number that torch pickles first
 
 
-def read_foreign(source: Source, path: str, map_location: Any, weights_only: bool) -> Any:
+def read_foreign(
+    source: Source, path: str, map_location: Any, weights_only: bool, **options: Any
+) -> Any:
+    """``options`` are for ``torch.load``."""
     where = source.describe(path)
     with present(source, path):
         size = source.size(path)
         start = bytes(source.read(path, 0, min(size, 32)))
         if start.startswith(_ZIP) or (start.startswith(b"\x80") and _LEGACY in start):
-            value = _read_pickle(source, path, size, map_location, weights_only)
+            value = _read_pickle(source, path, size, map_location, weights_only, options)
         else:
             _check_header(source, path, size, int.from_bytes(start[:8], "little"))
             place, cpu = mapped(map_location, where), torch.device("cpu")
@@ -55,14 +58,19 @@ def _download(source: Source, path: str, size: int) -> io.BytesIO:
 
 
 def _read_pickle(
-    source: Source, path: str, size: int, map_location: Any, weights_only: bool
+    source: Source,
+    path: str,
+    size: int,
+    map_location: Any,
+    weights_only: bool,
+    options: dict[str, Any],
 ) -> Any:
     where = source.describe(path)
     # An open file, since torch picks another reader for a path that ends in ".safetensors".
     local = isinstance(source, LocalStore)
     with open(path, "rb") if local else _download(source, path, size) as file:
         try:
-            return torch.load(file, map_location=map_location, weights_only=weights_only)
+            return torch.load(file, map_location=map_location, weights_only=weights_only, **options)
         except pickle.UnpicklingError as error:
             if not weights_only:
                 raise CorruptCheckpointError(f"{where} is damaged: {error}") from error

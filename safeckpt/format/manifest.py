@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, NoReturn, TypeVar
 import xxhash
 from pydantic import AwareDatetime, BaseModel, Field, StrictStr, ValidationError, model_validator
 
-from safeckpt.errors import CorruptCheckpointError, FormatVersionError, UnsupportedTypeError
+from safeckpt.errors import CorruptCheckpointError, FormatVersionError, UnsupportedTypeError, warn
 from safeckpt.format.collector import collector_paused
 from safeckpt.version import __version__
 
@@ -267,13 +267,28 @@ def _dumps(model: BaseModel) -> bytes:
 
 
 def _within_limit(text: bytes) -> bytes:
-    if len(text) > MAX_MANIFEST_BYTES:
-        raise UnsupportedTypeError(
-            f"The state needs a manifest of {len(text):,} bytes, and the limit is "
-            f"{MAX_MANIFEST_BYTES:,}. Store long lists of numbers as tensors or arrays, and stack "
-            "tensors that come by the hundred thousand. Nothing was saved."
-        )
+    check_size("a manifest", len(text))
     return text
+
+
+def check_size(what: str, size: int) -> None:
+    """Refuse a manifest or a header that no reader would take, and warn while there is time."""
+    remedy = (
+        "Keep many tensors in a list rather than a dict, or stack them; and store long text as "
+        "bytes."
+    )
+    if size > MAX_MANIFEST_BYTES:
+        raise UnsupportedTypeError(
+            f"The state needs {what} of {size:,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}. "
+            f"{remedy} Nothing was saved."
+        )
+    if size > MAX_MANIFEST_BYTES // 2:
+        # In tenths, so that Python shows it again as the state grows, and not at every save.
+        warn(
+            f"The state's description takes over {size * 10 // MAX_MANIFEST_BYTES}0% of the "
+            f"{MAX_MANIFEST_BYTES:,} bytes that it may. If it grows past that, no save will "
+            f"succeed. {remedy}"
+        )
 
 
 def _loads(text: bytes, where: str) -> Any:

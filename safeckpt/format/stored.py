@@ -18,7 +18,7 @@ from safeckpt.format.manifest import (
     parse_table,
 )
 from safeckpt.format.reader import DataFile, Read, check_files, present, read_all
-from safeckpt.format.tree import TreeDecoder, references
+from safeckpt.format.tree import BOX, SHAPE, TreeDecoder, references, whole_name
 from safeckpt.storage.base import Source, join
 from safeckpt.storage.root import MANIFEST, rank_file
 from safeckpt.threads import parallel_map
@@ -54,6 +54,14 @@ class Array(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
+
+
+class Block(NamedTuple):
+    """A tensor that can be read only as it was stored: a subclass, or a rank's shard of one."""
+
+    name: str
+    shape: tuple[int, ...]
+    box: shards.Box  # the part of that shape which it holds
 
 
 class Stored:
@@ -199,6 +207,17 @@ class _Outliner(TreeDecoder):
         super().__init__(view.stored.location)
         self.view = view
 
+    def instance(self, content: Any) -> Any:
+        parts = super().instance(content)
+        if content["kind"] not in ("tensor", "shard"):
+            return parts
+        shape = tuple(parts[SHAPE])
+        box = tuple(range(*span) for span in parts[BOX]) if BOX in parts else shards.whole(shape)
+        return Block(whole_name(content), shape, box)
+
     def other(self, tag: str, content: Any) -> Any:
-        names = references({tag: content})
+        is_dense = tag == "torch.Tensor" and "data" in content  # its attributes may be tensors too
+        names = references(content["data"] if is_dense else {tag: content})
+        if tag == "packed":
+            return tag
         return self.view.array(names[0]) if names else f"{tag}({content})"

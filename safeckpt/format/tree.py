@@ -1,11 +1,15 @@
 """Python values to strict JSON and back, with their exact types.
 
 A JSON object is always ``{tag: content}``. This module knows the standard library's types;
-``encode.py`` and ``decode.py`` add torch's and numpy's.
+``encode.py`` and ``decode.py`` add torch's and numpy's, and other classes. Here an instance of
+one of those is read as plain values.
 """
 
 import base64
+import contextlib
 import datetime as dt
+import functools
+import inspect
 import json
 import math
 import os
@@ -13,7 +17,7 @@ import pathlib
 import re
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -24,6 +28,11 @@ from safeckpt.format.collector import collector_paused
 
 MAX_DEPTH = 100
 SURROGATES = re.compile("[\ud800-\udfff]")
+
+#: What an instance of a class is stored as. Names that start with ``~`` are not the class's own.
+Parts = dict[str, Any]
+UNSET, ATTRIBUTES, SHAPE, BOX = "~unset", "~attributes", "~shape", "~box"
+KINDS = ("enum", "namedtuple", "dataclass", "attributes", "reduced", "encoded", "tensor", "shard")
 
 _FACTORIES: dict[str | None, Any] = {None: None}
 _FACTORIES |= {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
@@ -50,6 +59,8 @@ class TreeEncoder:
     def __init__(self) -> None:
         self.root = ""
         self.path: list[Any] = []
+        self.deepest = 0
+        self.encoders = _ENCODERS
 
     def encode(self, value: Any, root: str) -> Any:
         """The tree of ``value``, which errors call ``root``."""
@@ -58,12 +69,12 @@ class TreeEncoder:
             return self.node(value)
 
     def node(self, value: Any) -> Any:
-        encode = _ENCODERS.get(type(value))
+        encode = self.encoders.get(type(value))
         return self.other(value) if encode is None else encode(self, value)
 
     def other(self, value: Any) -> Any:
         """Encode a value that is not of the standard library's types."""
-        self.refuse(value, _remedy(value))
+        self.refuse(value, remedy_for(value))
 
     def refuse(self, value: Any, remedy: str) -> NoReturn:
         place = self.root + "".join(f"[{key!r:.80}]" for key in self.path[:12])
@@ -74,23 +85,25 @@ class TreeEncoder:
         )
 
     def items(self, values: Iterable[Any]) -> list[Any]:
-        path, nodes = self._descend(values), []
+        path, nodes = self.descend(values), []
         for path[-1], value in enumerate(values):
             nodes.append(self.node(value))
         path.pop()
         return nodes
 
     def pairs(self, mapping: Mapping[Any, Any]) -> list[Any]:
-        path, nodes = self._descend(mapping), []
+        path, nodes = self.descend(mapping), []
         for key, value in mapping.items():
             path[-1] = key
             nodes.append([self.node(key), self.node(value)])
         path.pop()
         return nodes
 
-    def _descend(self, value: Any) -> list[Any]:
-        if len(self.path) >= MAX_DEPTH:
-            self.refuse(value, f"It contains itself or is over {MAX_DEPTH} deep: flatten it.")
+    def descend(self, value: Any) -> list[Any]:
+        if len(self.path) >= self.deepest:
+            if len(self.path) >= MAX_DEPTH:
+                self.refuse(value, f"It contains itself or is over {MAX_DEPTH} deep: flatten it.")
+            self.deepest = len(self.path) + 1
         self.path.append(None)
         return self.path
 
@@ -99,6 +112,7 @@ class TreeDecoder:
     def __init__(self, where: str) -> None:
         self.where = where
         self.depth = 0
+        self.is_plain = self._is_hashed = False
 
     def decode(self, node: Any) -> Any:
         try:
@@ -127,6 +141,40 @@ class TreeDecoder:
     def member(self, name: str) -> Any:
         return Member(name)
 
+    def plain(self, node: Any) -> Any:
+        """A value that will be converted or called on, so no instance of a class may be in it."""
+        before, self.is_plain = self.is_plain, True
+        try:
+            return self.value(node)
+        finally:
+            self.is_plain = before
+
+    @contextlib.contextmanager
+    def hashed(self) -> Iterator[None]:
+        """Around what becomes a key or a set's item."""
+        before, self._is_hashed = self._is_hashed, True
+        try:
+            yield
+        finally:
+            self._is_hashed = before
+
+    def instance(self, content: Any) -> Any:
+        return self.builder(content["class"], content["kind"])(self.parts(content))
+
+    def parts(self, content: Any) -> Parts:
+        parts = self.pairs(content["parts"])
+        if any(type(name) is not str for name in parts):
+            raise ValueError("a part with no name")
+        return parts
+
+    def builder(self, name: str, kind: str) -> Callable[[Parts], Any]:
+        """What makes a value of an instance's parts."""
+        if type(name) is not str or kind not in KINDS:
+            raise ValueError("an instance of no known kind")
+        if self._is_hashed and kind not in ("enum", "namedtuple"):
+            return lambda parts: f"{name}({parts})"
+        return lambda parts: plain_form(kind, parts)
+
     def items(self, nodes: Iterable[Any]) -> list[Any]:
         self.descend()
         values = [self.value(node) for node in nodes]
@@ -135,14 +183,33 @@ class TreeDecoder:
 
     def pairs(self, nodes: Iterable[Any]) -> dict[Any, Any]:
         self.descend()
-        values = {self.value(key): self.value(node) for key, node in nodes}
+        values = {k if type(k) is str else self._key(k): self.value(node) for k, node in nodes}
         self.depth -= 1
         return values
+
+    def _key(self, node: Any) -> Any:
+        if type(node) is not dict:
+            return node
+        with self.hashed():
+            return self.value(node)
+
+    def keys(self, nodes: Iterable[Any]) -> list[Any]:
+        with self.hashed():
+            return self.items(nodes)
 
     def descend(self) -> None:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise ValueError(f"nested more than {MAX_DEPTH} deep")
+
+
+def plain_form(kind: str, parts: Parts) -> Any:
+    """An instance for whoever lacks its class."""
+    if kind in ("enum", "encoded"):
+        return parts["value"]
+    if kind == "namedtuple":
+        return tuple(parts.values())
+    return {name: part for name, part in parts.items() if name != UNSET}
 
 
 def references(node: Any, tag: str = "tensor") -> list[str]:
@@ -161,10 +228,19 @@ def references(node: Any, tag: str = "tensor") -> list[str]:
     return list(names)
 
 
+def whole_name(instance: Any) -> str:
+    """What a tensor that is stored as an instance goes by, as a plain one by its array's name."""
+    return f"{instance['kind']} of {references(instance['parts'])[:1]}"
+
+
 def children(node: Any) -> dict[str, Any]:
-    """The subtrees of a dict's tree that are under string keys; none for any other tree."""
+    """The subtrees of a dict or of an object's fields, by name; none for any other tree."""
     try:
-        pairs = node["dict"] if "dict" in node else node["OrderedDict"]["items"]
+        if "instance" in node:
+            is_tensor = node["instance"]["kind"] in ("tensor", "shard")
+            pairs = [] if is_tensor else node["instance"]["parts"]
+        else:
+            pairs = node["dict"] if "dict" in node else node["OrderedDict"]["items"]
         return {key: child for key, child in pairs if type(key) is str}
     except (TypeError, KeyError, ValueError):
         return {}
@@ -178,17 +254,18 @@ def from_base64(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-def _remedy(value: Any) -> str:
+def remedy_for(value: Any) -> str:
     if hasattr(value, "state_dict"):
         return "Pass its state_dict() instead."
     if type(value).__module__.startswith("omegaconf"):
         return "Pass OmegaConf.to_container(value, resolve=True) instead."
-    if hasattr(value, "__dataclass_fields__"):
-        return "Pass dataclasses.asdict(value) instead."
+    if inspect.isroutine(value) or isinstance(value, type | functools.partial):
+        return "It is code: store its name, and leave the rest to the script."
+    register = f"Call safeckpt.register_type({type(value).__name__}), or convert it to"
     for base in (Mapping, tuple, list, str, int, float):
         if isinstance(value, base):
-            return f"Convert it to a plain {'dict' if base is Mapping else base.__name__}."
-    return "Convert it to tensors, arrays, numbers, strings or containers of them."
+            return f"{register} a plain {'dict' if base is Mapping else base.__name__}."
+    return f"{register} tensors, arrays, numbers, strings or containers of them."
 
 
 def _text(_: TreeEncoder, value: str) -> Any:
@@ -206,7 +283,10 @@ def _ordered(encoder: TreeEncoder, value: "OrderedDict[Any, Any]") -> Any:
 
 def _unordered(decoder: TreeDecoder, content: Any) -> Any:
     value = OrderedDict(decoder.pairs(content["items"]))
-    vars(value).update(decoder.pairs(content.get("attributes", ())))
+    for name, item in decoder.pairs(content.get("attributes", ())).items():
+        if callable(item) and hasattr(OrderedDict, name):
+            raise ValueError("an attribute in place of a method")
+        vars(value)[name] = item
     return value
 
 
@@ -223,7 +303,7 @@ def _clock(encoder: TreeEncoder, value: dt.datetime | dt.time) -> Any:
 
 
 def _unclock(kind: type[dt.datetime] | type[dt.time]) -> Callable[[TreeDecoder, Any], Any]:
-    return lambda d, c: kind.fromisoformat(c[0]).replace(tzinfo=d.value(c[1]), fold=c[2])
+    return lambda d, c: kind.fromisoformat(c[0]).replace(tzinfo=d.plain(c[1]), fold=c[2])
 
 
 def _unzone(decoder: TreeDecoder, key: str) -> ZoneInfo:
@@ -237,7 +317,7 @@ def _unzone(decoder: TreeDecoder, key: str) -> ZoneInfo:
 
 def _unpath(decoder: TreeDecoder, content: Any) -> Any:
     kind, text = content
-    return _PATHS["Pure" + kind if kind == _FOREIGN_PATH else kind](decoder.value(text))
+    return _PATHS["Pure" + kind if kind == _FOREIGN_PATH else kind](decoder.plain(text))
 
 
 def _filled(namespace: Any, attributes: dict[Any, Any]) -> Any:
@@ -275,16 +355,18 @@ _ENCODERS: dict[type, Callable[[TreeEncoder, Any], Any]] = {
     **dict.fromkeys(_PATHS.values(), lambda e, v: {"path": [type(v).__name__, e.node(str(v))]}),
 }
 
+STANDARD_TYPES = frozenset(_ENCODERS)
+
 _DECODERS: dict[str, Callable[[TreeDecoder, Any], Any]] = {
     "int": lambda d, c: int(c, 16),
     "float": lambda d, c: {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}[c],
-    "complex": lambda d, c: complex(*map(d.value, c)),
+    "complex": lambda d, c: complex(*map(d.plain, c)),
     "str": lambda d, c: from_base64(c).decode("utf-8", "surrogatepass"),
     "tuple": lambda d, c: tuple(d.items(c)),
-    "set": lambda d, c: set(d.items(c)),
-    "frozenset": lambda d, c: frozenset(d.items(c)),
+    "set": lambda d, c: set(d.keys(c)),
+    "frozenset": lambda d, c: frozenset(d.keys(c)),
     "deque": lambda d, c: deque(d.items(c["items"]), c["maxlen"]),
-    "range": lambda d, c: range(*d.items(c)),
+    "range": lambda d, c: range(*d.plain([*c])),
     "slice": lambda d, c: slice(*d.items(c)),
     "dict": TreeDecoder.pairs,
     "OrderedDict": _unordered,
@@ -296,8 +378,9 @@ _DECODERS: dict[str, Callable[[TreeDecoder, Any], Any]] = {
     "time": _unclock(dt.time),
     "datetime": _unclock(dt.datetime),
     "timedelta": lambda d, c: dt.timedelta(*c),
-    "timezone": lambda d, c: dt.timezone(d.value(c)),
+    "timezone": lambda d, c: dt.timezone(d.plain(c)),
     "ZoneInfo": _unzone,
     "path": _unpath,
+    "instance": lambda d, c: d.instance(c),
     "object": lambda d, c: d.member(str(c)),
 }

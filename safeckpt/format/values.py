@@ -7,7 +7,7 @@ import torch
 
 from safeckpt.errors import CheckpointNotFoundError, MismatchError
 from safeckpt.format import shards
-from safeckpt.format.decode import Place, StateDecoder, on_cpu
+from safeckpt.format.decode import Classes, Place, StateDecoder, on_cpu
 from safeckpt.format.fetch import fetch
 from safeckpt.format.stored import View
 from safeckpt.format.tree import references
@@ -21,16 +21,22 @@ class Target(NamedTuple):
 
 
 def decoder_for(
-    view: View, nodes: Iterable[Any], targets: Mapping[str, Target], progress: bool | None
+    view: View,
+    nodes: Iterable[Any],
+    targets: Mapping[str, Target],
+    progress: bool | None,
+    classes: Classes = "needed",
 ) -> StateDecoder:
     """Read the tensors of some trees, and no others. The result decodes those trees."""
     boxes = {name: target.box for name, target in targets.items() if target.box}
     arrays = fetch(view, references(list(nodes)), boxes, progress)
     distribute = {name: target.distribute for name, target in targets.items()}
-    return StateDecoder(view.stored.location, arrays, distribute)
+    return StateDecoder(view.stored.location, arrays, distribute, classes)
 
 
-def read_objects(view: View, name: str | None, place: Place = on_cpu) -> Any:
+def read_objects(
+    view: View, name: str | None, place: Place = on_cpu, classes: Classes = "needed"
+) -> Any:
     """The state of one object, or a dict of all of them."""
     if name is not None and name not in view.objects:
         raise CheckpointNotFoundError(
@@ -38,7 +44,7 @@ def read_objects(view: View, name: str | None, place: Place = on_cpu) -> Any:
         )
     names = view.with_members(view.objects if name is None else [name])
     nodes = {each: view.objects[each].state for each in names}
-    decoder = decoder_for(view, nodes.values(), {}, None)
+    decoder = decoder_for(view, nodes.values(), {}, None, classes)
     values = decoder.members = {}
     for each, node in nodes.items():
         values[each] = decoder.decode(node, place)

@@ -9,15 +9,14 @@ from json.encoder import encode_basestring_ascii
 
 import xxhash
 
-from safeckpt.errors import UnsupportedTypeError
 from safeckpt.format.collector import collector_paused
 from safeckpt.format.manifest import (
     ITEM_SIZES,
-    MAX_MANIFEST_BYTES,
     Chunk,
     Digest,
     Entry,
     File,
+    check_size,
     checksum,
 )
 from safeckpt.storage.root import in_pieces
@@ -117,12 +116,7 @@ class TensorFile:
             offset = end
         text = f"{{{','.join(fields)}}}".encode()
         text += b" " * (-len(text) % 8)
-        if len(text) + 8 > MAX_MANIFEST_BYTES:
-            raise UnsupportedTypeError(
-                f"{self.name} needs a header of {len(text):,} bytes, over the limit of "
-                f"{MAX_MANIFEST_BYTES:,}. Store long lists of numbers as tensors or arrays, and "
-                "stack tensors that come by the hundred thousand. Nothing was saved."
-            )
+        check_size("a header", len(text) + 8)
         return len(text).to_bytes(8, "little") + text
 
     def content(self, header: bytes, advance: Callable[[int], object]) -> Iterator[memoryview]:

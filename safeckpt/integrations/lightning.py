@@ -24,9 +24,10 @@ from safeckpt.format import single
 from safeckpt.format.encode import StateEncoder
 from safeckpt.imported import imported_types
 from safeckpt.integrations.replicas import ReplicaCheck
-from safeckpt.integrations.retyping import literal_config, restore_types, strip_types
+from safeckpt.integrations.retyping import restore_types, strip_types
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.guard import check_finite
+from safeckpt.state.omega import literal_config
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Store, join
 from safeckpt.storage.local import LocalStore

@@ -1,34 +1,28 @@
-"""Hyperparameters' types that the format lacks, as plain values and a note of what they were.
+"""The plugin's files hold plain hyperparameters, and beside them a note of their types.
 
-A note is a dict with any of ``type`` (a kind, a module and a class), ``items`` and ``keys`` (the
-notes of what is inside). It is untrusted input: a class is looked for only among the modules that
-are imported already, and must be of the kind that the note says.
+So they load whether or not a class is there. A note is a dict with any of ``type`` (a kind, a
+module and a class), ``items`` and ``keys`` (the notes of what is inside). It is untrusted input:
+classes are found and built by the format's own rules, in ``format/forms.py``.
 """
 
-import contextlib
 import copy
-import dataclasses
-import re
-import sys
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Mapping
-from enum import Enum
 from typing import Any
 
 from lightning.fabric.utilities.data import AttributeDict
 
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, warn
+from safeckpt.format.forms import Form, Unfit
 from safeckpt.format.tree import MAX_DEPTH
-from safeckpt.imported import imported_types
+from safeckpt.state.omega import config_classes, literal_config, one_level
 
 Note = dict[str, Any]
 
 _STORED_DICTS = (dict, OrderedDict, Counter, defaultdict)
-_INTERPOLATION = re.compile(r"(\\*)\$\{")
 
 
 def strip_types(value: Any, depth: int = 0) -> tuple[Any, Note]:
-    """A copy in types that can be stored, and its note. Other types stay, to be refused."""
+    """A copy in plain types, and its note. Other types stay, to be stored as anywhere else."""
     if depth > MAX_DEPTH:
         return value, {}
     kind, plain = _plain(value)
@@ -49,34 +43,21 @@ def strip_types(value: Any, depth: int = 0) -> tuple[Any, Note]:
 
 
 def _plain(value: Any) -> tuple[str | None, Any]:
-    configs = imported_types("omegaconf", "DictConfig", "ListConfig", "TupleConfig")
-    if isinstance(value, Enum):
-        return "enum", value.value
     if isinstance(value, type):  # Lightning stores the class of OmegaConf hyperparameters
-        return ("config class", value.__name__) if value in configs else (None, value)
-    if isinstance(value, configs):
-        return "config", _resolved(value)
+        return ("config class", value.__name__) if value in config_classes() else (None, value)
+    if isinstance(value, config_classes()):
+        return "config", one_level(value, strict=False)
     if type(value) is AttributeDict:
         return "attributes", dict(value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return "namedtuple", tuple(value)
-    if dataclasses.is_dataclass(value) and not hasattr(value, "state_dict"):
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        return "dataclass", {
-            n: getattr(value, n) for n in [*names, *getattr(value, "__dict__", ())]
-        }
-    return None, value
-
-
-def _resolved(config: Any) -> Any:
-    """One level of an OmegaConf container. An interpolation that fails stays as its text."""
-    omegaconf = sys.modules["omegaconf"]
-    raw = omegaconf.OmegaConf.to_container(config)
-    values = dict(raw if isinstance(raw, Mapping) else enumerate(raw))
-    for key in values:
-        with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
-            values[key] = config[key]
-    return values if isinstance(raw, Mapping) else type(raw)(values.values())
+    form = Form.of(type(value))
+    if form is None or form.is_customised or hasattr(value, "state_dict"):
+        return None, value
+    if form.kind == "dataclass":
+        names = [name for name in form.fields if hasattr(value, name)]
+        return form.kind, {name: getattr(value, name) for name in names} | form.attributes(value)
+    if form.kind == "namedtuple":
+        return form.kind, tuple(value)
+    return (form.kind, value.value) if form.kind else (None, value)
 
 
 def _refilled(mapping: Any, items: dict[Any, Any]) -> Any:
@@ -89,81 +70,69 @@ def _refilled(mapping: Any, items: dict[Any, Any]) -> Any:
 
 def restore_types(value: Any, note: Note | None, where: str) -> Any:
     try:
-        return _restored(value, note, where)
+        return _restored(value, note, where, False)
     except (CheckpointError, Warning):
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise CorruptCheckpointError(f"{where} has a malformed note of types: {error}") from None
 
 
-def _restored(value: Any, note: Note | None, where: str) -> Any:
-    if not note:
+def _restored(value: Any, note: Note | None, where: str, hashed: bool) -> Any:
+    if note is None:
         return value
-    items, keys = note.get("items", {}), note.get("keys", {})
-    if isinstance(value, dict):
+    items, keys = _dict(note).get("items", {}), note.get("keys", {})
+    if type(value) in _STORED_DICTS:
         pairs = {
-            _restored(key, keys.get(key), where): _restored(item, items.get(key), where)
+            _restored(key, _dict(keys).get(key), where, True): _restored(
+                item, _dict(items).get(key), where, hashed
+            )
             for key, item in value.items()
         }
         value = _refilled(value, pairs)
-    elif isinstance(value, list | tuple):
-        value = type(value)(_restored(item, items.get(at), where) for at, item in enumerate(value))
+    elif type(value) in (list, tuple):
+        notes = [_dict(items).get(at) for at in range(len(value))]
+        value = type(value)(
+            _restored(*pair, where, hashed) for pair in zip(value, notes, strict=True)
+        )
     if "type" not in note:
         return value
+    if type(note["type"]) is not list or set(map(type, note["type"])) != {str}:
+        raise ValueError("a type that is not three names")
     kind, module, name = note["type"]
     try:
-        return _typed(value, kind, module, name)
-    except (ImportError, LookupError, ValueError):
+        return _typed(value, kind, module, name, hashed)
+    except (ImportError, LookupError, ValueError, Unfit) as error:
+        reason = (
+            error if isinstance(error, Unfit) else "that class is not installed, or has changed"
+        )
         warn(
             f"{where} holds a {module}.{name}, which comes back as a plain {type(value).__name__}: "
-            "that class is not imported, or has changed. Import it before loading."
+            f"{reason}."
         )
         return value
 
 
-def _typed(value: Any, kind: str, module: str, name: str) -> Any:
+def _dict(value: Any) -> dict[Any, Any]:
+    if type(value) is not dict:
+        raise TypeError(f"a {type(value).__name__} in place of a dict")
+    return value
+
+
+def _typed(value: Any, kind: str, module: str, name: str, hashed: bool) -> Any:
     if kind == "attributes":
-        return AttributeDict(value)
-    if kind == "config":
+        return AttributeDict(_dict(value))
+    if kind == "config" and type(value) in (dict, list, tuple):
         return literal_config(value)
     if kind == "config class":
         import omegaconf
 
         return {"DictConfig": omegaconf.DictConfig, "ListConfig": omegaconf.ListConfig}[name]
-    cls: Any = sys.modules[module]
-    for part in name.split("."):
-        cls = getattr(cls, "__dict__", {})[part]  # getattr itself could import, in a lazy module
-    if not isinstance(cls, type):
-        raise LookupError(name)
-    if kind == "enum" and issubclass(cls, Enum):
-        return cls(value)
-    if kind == "namedtuple" and issubclass(cls, tuple) and len(value) == len(_fields(cls)):
-        return tuple.__new__(cls, value)
-    if kind == "dataclass" and dataclasses.is_dataclass(cls):
-        instance: Any = object.__new__(cls)  # as pickle does: __post_init__ has run once already
-        for key, item in value.items():
-            object.__setattr__(instance, key, item)
-        return instance
+    form = Form.named(f"{module}.{name}")
+    form.check_kind(kind, hashed=hashed)
+    if kind == "enum":
+        return form.member({"value": value})
+    if kind == "namedtuple" and type(value) is tuple:
+        return form.named_tuple(dict(zip(form.fields, value, strict=True)))
+    if kind == "dataclass" and type(value) is dict:  # with what __post_init__ has added
+        return form.with_attributes(value)
     raise LookupError(name)
-
-
-def _fields(cls: type) -> tuple[str, ...]:
-    return getattr(cls, "_fields", ())
-
-
-def literal_config(values: Any) -> Any:
-    """An OmegaConf container with no interpolations, which would let a file call resolvers."""
-    import omegaconf
-
-    return omegaconf.OmegaConf.create(_literal(values))
-
-
-def _literal(values: Any) -> Any:
-    def escaped(item: Any) -> Any:
-        if isinstance(item, dict | list | tuple):
-            return _literal(item)
-        return _INTERPOLATION.sub(r"\1\1\\${", item) if isinstance(item, str) else item
-
-    if isinstance(values, dict):
-        return {key: escaped(item) for key, item in values.items()}
-    return type(values)(map(escaped, values))

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
+from safeckpt.format import subclasses
+from safeckpt.format.forms import as_plain
 from safeckpt.state.gradients import Gradients
 
 T = TypeVar("T")
@@ -114,6 +116,7 @@ class Adapter(ABC, Generic[T]):
 
 def paired(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
     """The leaves that two trees have in the same places."""
+    a, b = as_plain(a), as_plain(b)
     if isinstance(a, dict) and isinstance(b, dict):
         for key in a:
             if key in b:
@@ -129,6 +132,8 @@ def misfit(saved: Any, live: torch.Tensor) -> str | None:
     """Why a saved value cannot be copied into a live tensor as it is."""
     if not isinstance(saved, torch.Tensor):
         return f"a {type(saved).__name__} in the checkpoint, a tensor now"
+    if reason := subclasses.difference(saved, live):
+        return reason
     if saved.shape != live.shape:
         return f"shape {tuple(saved.shape)} in the checkpoint, {tuple(live.shape)} now"
     if saved.dtype != live.dtype:
@@ -150,6 +155,10 @@ def distinct(tensor: torch.Tensor) -> tuple[slice, ...] | None:
 
 
 def copy_into(live: torch.Tensor, saved: torch.Tensor) -> None:
+    if type(live) is type(saved) and (inner := subclasses.inner_tensors(saved)):
+        for name, part in inner.items():  # its own copy_() may quantize anew, or be missing
+            copy_into(getattr(live, name), part)
+        return
     with torch.inference_mode() if live.is_inference() else torch.no_grad():
         if index := distinct(live):
             live, saved = live[index], saved[index]

@@ -1,31 +1,32 @@
 """What identifies a run: a config as plain data, and how two of them differ."""
 
-import dataclasses
 import datetime
 import enum
+import functools
 import inspect
 import os
-import sys
+import re
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence, Set
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 from uuid import UUID
 
 import numpy as np
 import torch
 
 from safeckpt.errors import UnsupportedTypeError
+from safeckpt.format.forms import Form, taken_apart
 from safeckpt.format.tree import MAX_DEPTH
-from safeckpt.imported import imported_types
+from safeckpt.state import omega
 from safeckpt.state.copies import differences
 
 _AS_TEXT = (
     *(torch.dtype, torch.device, np.dtype, datetime.date, datetime.time, datetime.timedelta),
-    *(range, Decimal, Fraction, UUID),
+    *(range, slice, Decimal, Fraction, UUID, torch.layout, torch.memory_format, torch.qscheme),
 )
 
 
@@ -34,7 +35,7 @@ class Config:
         self._ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         if not all(isinstance(pattern, str) for pattern in self._ignore):
             raise TypeError('config_ignore takes dotted globs as strings, such as "log.*".')
-        if config is not None and _fields(config) is None:
+        if config is not None and not _is_section(config):
             raise UnsupportedTypeError(
                 f"config is a {type(config).__name__}. Pass a mapping, a Namespace, a dataclass "
                 "or a pydantic model."
@@ -51,6 +52,9 @@ class Config:
 
     def _ignores(self, path: str) -> bool:
         return any(fnmatchcase(path, pattern) for pattern in self._ignore)
+
+    def _is_ignored(self, path: tuple[str, ...]) -> bool:
+        return any(self._ignores(".".join(path[:depth])) for depth in range(1, len(path) + 1))
 
     def _kept(self, value: Any, prefix: str) -> Any:
         if isinstance(value, list):
@@ -79,6 +83,10 @@ class Config:
             return str(value)
         if isinstance(value, os.PathLike):
             return os.fsdecode(value)
+        if isinstance(value, np.ufunc):
+            return f"numpy.{value.__name__}"
+        if isinstance(value, omega.config_classes()):  # an ignored key need not resolve
+            value = omega.one_level(value, lambda key: not self._is_ignored((*path, str(key))))
         if inspect.isclass(value) or inspect.isroutine(value):
             return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
         if len(path) < MAX_DEPTH:
@@ -92,18 +100,27 @@ class Config:
             if isinstance(value, Sequence | Set):
                 items = [self._plain(item, (*path, str(at))) for at, item in enumerate(value)]
                 return sorted(items, key=repr) if isinstance(value, Set) else items
-        if any(self._ignores(".".join(path[:depth])) for depth in range(1, len(path) + 1)):
+            if not self._is_ignored(path) and (found := taken_apart(value)):
+                form, _, parts = found
+                return self._plain({"class": form.name, **parts}, path)
+        if self._is_ignored(path):
             return f"<{type(value).__name__}>"
         raise UnsupportedTypeError(
             f"config's {'.'.join(path[:12])} is a {type(value).__name__}, which is not plain data. "
-            "Replace it with a name or a number, or add its key to config_ignore."
+            "Replace it with a name or a number, add its key to config_ignore, or give its class "
+            "to safeckpt.register_type."
         )
 
 
+def _is_section(value: Any) -> bool:
+    return not isinstance(value, functools.partial | re.Pattern) and _fields(value) is not None
+
+
 def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, imported_types("omegaconf", "DictConfig")):  # reading a "???" raises
-        node, missing = cast(Any, value), sys.modules["omegaconf"].OmegaConf.is_missing
-        return {key: "???" if missing(node, key) else node[key] for key in node}
+    if isinstance(value, functools.partial):
+        return {"partial": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, re.Pattern):
+        return {"pattern": value.pattern, "flags": value.flags}
     if isinstance(value, Mapping):
         return value
     if isinstance(value, Namespace | SimpleNamespace):
@@ -114,6 +131,6 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     for method in ("model_dump", "to_dict", "_asdict"):
         if callable(getattr(value, method, None)):
             return dict(getattr(value, method)())
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if (form := Form.of(type(value))) and form.kind == "dataclass":
+        return {name: getattr(value, name, None) for name in form.fields}
     return None

@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import UnsupportedTypeError
 from safeckpt.format.encode import StateEncoder
+from safeckpt.format.forms import as_plain, taken_apart
+from safeckpt.format.tree import MAX_DEPTH, plain_form
+from safeckpt.torch_private.tensors import attributes_of
 
 _SMALL_BYTES = 1 << 20
 _NODE_BYTES = 64
@@ -17,10 +21,17 @@ _NODE_BYTES = 64
 
 def copied(value: Any) -> Any:
     """A copy that later changes do not reach. Large tensors and unknown objects are shared."""
+    if found := taken_apart(value):
+        form, kind, parts = found
+        if kind == "enum" or form.hazard():  # the save says what is wrong with it
+            return value
+        return form.builder(kind)({name: copied(part) for name, part in parts.items()})
     if isinstance(value, torch.Tensor):
         if is_lazy(value) or value.numel() * value.element_size() > _SMALL_BYTES:
             return value
-        return value.detach().clone().requires_grad_(value.requires_grad)
+        clone = value.detach().clone().requires_grad_(value.requires_grad)
+        vars(clone).update(attributes_of(value) if type(value) is torch.Tensor else {})
+        return clone
     if isinstance(value, np.ndarray):
         return value.copy() if value.nbytes <= _SMALL_BYTES else value
     if isinstance(value, dict):
@@ -35,13 +46,25 @@ def copied(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, set | bytearray) else value
 
 
+def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Everything inside a tree that is no container and no instance."""
+    value = as_plain(value)
+    if (isinstance(value, dict) or type(value) in (list, tuple, deque)) and depth < MAX_DEPTH:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item, depth + 1)
+    else:
+        yield value
+
+
 def is_small(value: Any) -> bool:
     """Whether a tree can be stored, and is cheap to store a second time."""
     room, waiting = _SMALL_BYTES, [value]
     while waiting and room >= 0:
         item = waiting.pop()
         room -= _NODE_BYTES
-        if isinstance(item, torch.Tensor):
+        if found := taken_apart(item):
+            waiting += found[2].values()
+        elif isinstance(item, torch.Tensor):
             room -= _SMALL_BYTES if is_lazy(item) else item.numel() * item.element_size()
         elif isinstance(item, np.ndarray):
             room -= item.nbytes
@@ -67,6 +90,7 @@ def require_storable(value: Any, name: str) -> None:
 
 def same(a: Any, b: Any) -> bool:
     """Equal as settings: a NaN equals a NaN, and a list a tuple."""
+    a, b = _as_parts(a), _as_parts(b)
     if isinstance(a, torch.Tensor | np.ndarray) or isinstance(b, torch.Tensor | np.ndarray):
         return same(*(x.tolist() if hasattr(x, "tolist") else x for x in (a, b)))
     if isinstance(a, dict) and isinstance(b, dict):
@@ -74,6 +98,37 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(same, a, b))
     return bool(a == b or (a != a and b != b))
+
+
+def _as_parts(value: Any) -> Any:
+    """A class's own ``==`` may go by identity, fail on tensors, or be code that a file chose."""
+    found = taken_apart(value)
+    return plain_form(*found[1:]) if found else value
+
+
+def _shown(value: Any) -> Any:
+    value = _as_parts(value)
+    if type(value) is dict:
+        return {key: _shown(item) for key, item in value.items()}
+    return type(value)(map(_shown, value)) if type(value) in (list, tuple) else value
+
+
+def restored_instance(live: Any, saved: Any, merge: Callable[[Any, Any], Any]) -> Any:
+    """``saved``, in ``live`` if that is an instance of its class which can be changed.
+
+    ``merge`` does the same for a live part and a saved one.
+    """
+    found = taken_apart(saved) if type(live) is type(saved) else None
+    if found is None or found[1] in ("enum", "tensor", "encoded"):
+        return saved
+    form, kind, parts = found
+    if form.is_mutable() or isinstance(live, dict | list):
+        old = form.attributes(live)
+        new = {name: merge(old.get(name), part) for name, part in form.attributes(saved).items()}
+        return form.set_attributes(live, new)
+    if kind == "reduced" or (before := taken_apart(live)) is None:
+        return saved
+    return form.builder(kind)({k: merge(before[2].get(k), part) for k, part in parts.items()})
 
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "absent"})()
@@ -96,4 +151,4 @@ def differences(saved: Any, live: Any, path: str = "") -> list[tuple[str, str]]:
 def _difference(saved: Any, live: Any, path: str) -> list[tuple[str, str]]:
     if same(saved, live):
         return []
-    return [(path, f"{path}: {saved!r:.200} in the checkpoint, {live!r:.200} now")]
+    return [(path, f"{path}: {_shown(saved)!r:.200} in the checkpoint, {_shown(live)!r:.200} now")]

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from safeckpt.errors import UnsupportedTypeError
+from safeckpt.errors import MismatchError, UnsupportedTypeError
 from safeckpt.format import shards
+from safeckpt.format.encode import OwnShard
 from safeckpt.format.memory import DTYPE_CODES
-from safeckpt.format.stored import Array
+from safeckpt.format.stored import Array, Block
 from safeckpt.format.values import Target
 from safeckpt.torch_private import dtensor as private
 
@@ -22,6 +23,14 @@ def in_use() -> bool:
 
 def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _is_plain(tensor: object) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def has_subclass_shards(values: Iterable[Any]) -> bool:
+    return in_use() and any(is_dtensor(v) and not _is_plain(private.local(v)) for v in values)
 
 
 def require_placements(owner: str, named: Mapping[str, Any]) -> None:
@@ -72,34 +81,38 @@ def _box(live: Any) -> shards.Box:
 
 
 class Unsharder:
-    """Gives the encoder this rank's part of a tensor subclass, or the reason to refuse it."""
+    """Gives the encoder this rank's part of a DTensor, or the reason to refuse it."""
 
     def __init__(self, ranks: Sequence[int] | None) -> None:
         """``ranks`` are the global ranks that save together; None if this process saves alone."""
         self._ranks = {rank: index for index, rank in enumerate(ranks or ())}
+        #: Whether each rank keeps its shards of plain tensors to itself too.
+        self.keeps_all = False
         self._meshes: dict[int, tuple[Any, tuple[int, ...] | None]] = {}
 
-    def __call__(self, tensor: Any) -> tuple[torch.Tensor, shards.Placement | None] | str:
-        if not is_dtensor(tensor):
-            return "Of tensor subclasses only DTensor is stored: convert it to a plain tensor."
+    def __call__(
+        self, tensor: Any
+    ) -> tuple[torch.Tensor, shards.Placement | None] | OwnShard | str:
         mesh, local, held = tensor.device_mesh, private.local(tensor), _held(tensor)
-        if type(local) not in (torch.Tensor, torch.nn.Parameter):
-            if not hasattr(local, "wait"):  # the result of a collective that is under way
-                return f"Its shards are of type {type(local).__name__}: convert them to tensors."
+        if not _is_plain(local) and hasattr(local, "wait"):  # a collective that is under way
             local = local.wait()
         if held is None:
             return (
                 f"Its placements {tensor.placements} are not plain shards or replicas on this "
                 "rank: redistribute it, or finish the step that makes it partial."
             )
-        (splits, box), local, mesh_shape = held, local.detach(), tuple(mesh.shape)
-        if all(mesh_shape[axis] == 1 for axis, _ in splits):
-            return local, None
-        if (members := self._members(mesh)) is None:
+        (splits, box), mesh_shape = held, tuple(mesh.shape)
+        is_whole = all(mesh_shape[axis] == 1 for axis, _ in splits)
+        if (members := () if is_whole else self._members(mesh)) is None:
             return (
                 "It is sharded over ranks that are not saving with this one: use a "
                 "CheckpointManager whose process_group has them all, or pass full_tensor()."
             )
+        if not _is_plain(local) or (self.keeps_all and not is_whole):
+            return OwnShard(local, tuple(tensor.shape), box)
+        local = local.detach()
+        if is_whole:
+            return local, None
         placement = shards.Placement(tuple(tensor.shape), mesh_shape, members, splits)
         return local.view(shards.extent(box)) if not local.numel() else local, placement
 
@@ -125,6 +138,15 @@ def targets(counterparts: Iterable[tuple[Any, Any]]) -> dict[str, Target]:
     """What to read of each stored array whose live counterpart is distributed."""
     found = {}
     for array, live in counterparts:
+        if isinstance(array, Block) and is_dtensor(live) and array.shape == live.shape:
+            if array.box != _box(live):
+                raise MismatchError(
+                    f"A tensor subclass of shape {array.shape} was saved in other shards than "
+                    "this rank has, and cannot be cut anew. Restore it with as many ranks, sharded "
+                    "as they were, or name the object that holds it in skip=[...]. Nothing was "
+                    "changed."
+                )
+            found[array.name] = Target((), functools.partial(private.with_shard, like=live))
         if not isinstance(array, Array) or not is_dtensor(live):
             continue
         rows = () if live.dtype in DTYPE_CODES else (live.element_size(),)  # stored as bytes

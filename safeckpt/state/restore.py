@@ -73,6 +73,7 @@ class Restore:
         nodes = {a.name: (view.objects[a.name].state, view.objects[a.name].notes) for a in adapters}
         targets = self._targets(view, adapters, nodes) if dtensor.in_use() else {}
         decoder = decoder_for(view, map(list, nodes.values()), targets, progress)
+        decoder.place_inside = self._place
         self._actions: list[tuple[Adapter[Any], Action]] = []
         for adapter in adapters:
             place = self._place if adapter.keeps_device else on_cpu

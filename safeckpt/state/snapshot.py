@@ -6,7 +6,8 @@ from safeckpt import rng
 from safeckpt.format.encode import StateEncoder, TensorPayload
 from safeckpt.format.manifest import StoredObject
 from safeckpt.state.base import Captured
-from safeckpt.state.dtensor import Unsharder
+from safeckpt.state.copies import leaves
+from safeckpt.state.dtensor import Unsharder, has_subclass_shards
 from safeckpt.state.guard import check_finite
 from safeckpt.state.objects.generators import GeneratorAdapter
 from safeckpt.state.objects.loader import LoaderAdapter
@@ -46,21 +47,28 @@ def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = F
     captured |= {a.name: a.capture() for a in asked if a.kind == "generator"}
     captured["rng"] = Captured(random_state)
 
-    encoder = StateEncoder(Unsharder(registry.ranks))
+    unsharder = Unsharder(registry.ranks)
+    encoder = StateEncoder(unsharder)
     snapshot = Snapshot(payloads=encoder.payloads, optimizer_steps=registry.gradients.steps)
     for name, each in captured.items():
         kind = registry.adapters[name].kind
+        # A low-bit optimizer goes by the size of a shard, so a moment may be plain on some ranks.
+        unsharder.keeps_all = kind == "optimizer" and has_subclass_shards(
+            leaves(each.state["state"])
+        )
         state = encoder.encode(each.state, name, (name,))
+        unsharder.keeps_all = False
         _note_uses(snapshot, name, each, encoder, each.refuse)
         notes = encoder.encode(each.notes, name, (name, "~"))
         _note_uses(snapshot, name, each, encoder, "nothing")
         snapshot.objects[name] = StoredObject(kind=kind, state=state, notes=notes)
-        snapshot.format_version = max(snapshot.format_version, each.format_version)
+        snapshot.format_version = max(snapshot.format_version, each.format_version, encoder.version)
         if kind == "optimizer":
             held = sum(len(group["params"]) for group in each.state["param_groups"])
             loose = [p.name for value, p in encoder.uses if id(value) in each.parameters]
             if held and held == sum(snapshot.owners[payload] == name for payload in loose):
                 snapshot.strays.append(name)
+    encoder.warn_of_depth()
     return snapshot
 
 
@@ -70,8 +78,10 @@ def _note_uses(
     parameters, guarded = snapshot.parameters, snapshot.guarded
     for value, payload in encoder.uses:
         snapshot.owners.setdefault(payload.name, name)
+        if value is None:
+            continue
         trainable = captured.parameters.get(id(value))
-        if trainable is not None:
+        if trainable is not None and payload.name not in encoder.own_shards:
             parameters[payload.name] = trainable or parameters.get(payload.name, False)
         if trainable is not None or refuse == "nonfinite":
             guarded[payload.name] = True

@@ -21,7 +21,9 @@ def local(tensor: Any) -> Any:
 def with_shard(block: torch.Tensor, like: Any) -> torch.Tensor:
     """Not by ``from_local``, which would move a shard that is offloaded to the mesh's device."""
     held = local(like)
-    block = block.to(held.device).view(held.shape)
+    block = block.to(held.device)
+    if block.shape != held.shape:  # a subclass may lack view()
+        block = block.view(held.shape)
     try:
         spec = like._spec
         if block.dtype != like.dtype:

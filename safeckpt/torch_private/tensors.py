@@ -52,3 +52,17 @@ def quantized(values: torch.Tensor, scale: Any, zero: Any, axis: int | None = No
     if axis is None:
         return torch._make_per_tensor_quantized_tensor(values, scale, zero)
     return torch._make_per_channel_quantized_tensor(values, scale, zero, axis)
+
+
+#: What torch itself notes on a tensor: that it is a parameter, a compiler's marks, cached sizes.
+_TORCHS_OWN = ("_is_param", "_dynamo_", "_specialize_on", "_sym_", "_has_dynamo_")
+
+
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that a script or a library has set."""
+    return {name: item for name, item in vars(tensor).items() if not name.startswith(_TORCHS_OWN)}
+
+
+def plain_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a subclass that holds them itself, whatever it does with ``detach()``."""
+    return torch.Tensor.as_subclass(tensor, torch.Tensor).detach()

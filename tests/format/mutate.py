@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import safeckpt
-from tests.format import support
+from tests.format import samples, support
 from tests.format.test_codec import LAYOUTS, VALUES
 
 ABSURD = [
@@ -24,6 +24,7 @@ ABSURD = [
     *([], [[]], [2**40], [2**31, 2**31], [0, 2**62, 2**62], [1] * 200, [-1, -1], {}),
     *({"tensor": "absent"}, {"object": "model"}, {"object": "absent"}, {"set": [[]]}),
     *({"range": [0, 2**52, 1]}, {"bytes": 2**40}, {"numpy.dtype": "V2000000000"}),
+    *("tensor", "shard", "reduced", "os.system", "tests.format.samples.Box", {"packed": {}}),
 ]
 
 
@@ -65,6 +66,7 @@ def main(root, rounds):
     warnings.simplefilter("ignore")
     chance, outcomes = random.Random(0), collections.Counter()
     values = [*VALUES[1:], *(convert(torch.ones(4, 4)) for convert in LAYOUTS.values())]
+    values += [*samples.instances(), [row[:-1] for row in samples.rows(600)]]
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.Adam(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
@@ -73,6 +75,7 @@ def main(root, rounds):
     manager = safeckpt.CheckpointManager(
         root, model=model, optimizer=optimizer, scheduler=scheduler, config={"a": [1]}
     )
+    manager.extra["instances"] = samples.instances()
     directory = manager.save(metrics={"loss": 1.0}).path
     Path(root).parent.joinpath("outside.safetensors").write_bytes(b"outside")
     file = io.BytesIO()

@@ -1,5 +1,6 @@
 """Comparing values exactly, and rewriting manifests with their checksums made right again."""
 
+import enum
 import json
 import struct
 from argparse import Namespace
@@ -18,10 +19,22 @@ def bits(tensor):
     return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
 
 
+def attributes(value):
+    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
+    found = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return dict(sorted((found | getattr(value, "__dict__", {})).items()))
+
+
 def assert_identical(a, b):
     """The same types and the same bits, all the way down."""
     assert type(a) is type(b)
-    if isinstance(a, torch.Tensor):
+    if hasattr(a, "__tensor_flatten__"):
+        assert (a.dtype, a.shape, a.requires_grad) == (b.dtype, b.shape, b.requires_grad)
+        assert_identical(*(dict(sorted(vars(each).items())) for each in (a, b)))
+    elif isinstance(a, enum.Enum):
+        assert a is b
+    elif isinstance(a, torch.Tensor):
+        assert_identical(vars(a), vars(b))
         assert (a.dtype, a.shape, a.requires_grad) == (b.dtype, b.shape, b.requires_grad)
         assert bits(a) == bits(b)
     elif isinstance(a, np.ndarray | np.generic):
@@ -39,6 +52,8 @@ def assert_identical(a, b):
         assert_identical(sorted(a, key=repr), sorted(b, key=repr))
     elif isinstance(a, Namespace | SimpleNamespace):
         assert_identical(vars(a), vars(b))
+    elif type(a).__module__.startswith("tests.") and not isinstance(a, int | float | str):
+        assert_identical(attributes(a), attributes(b))
     else:
         assert repr(a) == repr(b)
 

@@ -1,5 +1,4 @@
 import collections
-import dataclasses
 import datetime as dt
 import enum
 import io
@@ -195,6 +194,15 @@ def test_a_permuted_tensor_keeps_its_memory_order(name):
     assert round_trip(tensor).stride() == tensor.stride()
 
 
+@pytest.mark.parametrize("shape", [(6, 4), (50, 33), (300, 200)], ids=str)
+def test_a_slice_of_a_permuted_tensor_multiplies_to_the_same_bits(shape):
+    matrix = torch.randn(shape)
+    basis = torch.linalg.svd(matrix, full_matrices=False).Vh[: shape[1] // 2]  # as GaLore keeps
+    back = round_trip(basis)
+    assert back.T.is_contiguous()
+    assert_identical(matrix @ back.T @ back, matrix @ basis.T @ basis)
+
+
 def test_only_a_views_own_bytes_are_written():
     assert len(saved(torch.zeros(1_000_000)[5:9])) < 2000
 
@@ -253,7 +261,6 @@ def test_every_layout_comes_back(convert):
     assert not tensor.is_sparse or back.is_coalesced() == tensor.is_coalesced()
 
 
-@dataclasses.dataclass
 class Point:
     x: int = 0
 
@@ -271,14 +278,14 @@ def freed():
 REFUSED = {
     "module": (lambda: torch.nn.Linear(1, 1), r"state_dict\(\)"),
     "omegaconf": (lambda: OmegaConf.create({"a": 1}), "to_container"),
-    "dataclass": (Point, "asdict"),
-    "namedtuple": (lambda: collections.namedtuple("P", "x")(1), "plain tuple"),
-    "enum": (lambda: enum.IntEnum("E", "a").a, "plain int"),
-    "function": (lambda: len, "Convert it"),
+    "object": (Point, r"register_type\(Point\)"),
+    "namedtuple": (lambda: collections.namedtuple("P", "x")(1), "could not find its class"),
+    "enum": (lambda: enum.IntEnum("E", "a").a, r"register_type\(E\)"),
+    "function": (lambda: len, "It is code"),
     "factory": (lambda: collections.defaultdict(lambda: 0), "plain dict"),
     "object array": (lambda: np.array([None]), "tolist"),
     "meta": (lambda: torch.ones(1, device="meta"), "meta device"),
-    "lazy": (torch.nn.UninitializedParameter, "subclasses"),
+    "lazy": (torch.nn.UninitializedParameter, "no values yet"),
     "subclass": (lambda: torch.ones(1).as_subclass(Subclass), "plain tensor"),
     "freed": (freed, "freed"),
 }
@@ -291,6 +298,7 @@ def test_another_type_is_refused_with_its_path_and_a_remedy(make, remedy, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.filterwarnings("ignore:The state is nested")
 @pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: collections.OrderedDict(k=v)])
 @pytest.mark.parametrize("leaf", [torch.ones(1), np.zeros(1, [("a", "u1")]), dt.datetime.min])
 def test_whatever_depth_is_saved_can_be_read(wrap, leaf):
@@ -316,6 +324,6 @@ def test_a_manifest_over_the_limit_is_refused_at_the_save(monkeypatch, tmp_path)
     monkeypatch.setattr("safeckpt.format.manifest.MAX_MANIFEST_BYTES", 50_000)
     manager = safeckpt.CheckpointManager(tmp_path)
     manager.extra["losses"] = [0.125] * 10_000
-    with pytest.raises(safeckpt.UnsupportedTypeError, match="as tensors or arrays"):
+    with pytest.raises(safeckpt.UnsupportedTypeError, match="limit is 50,000"):
         manager.save()
     assert not list(tmp_path.glob("step-*"))

@@ -103,16 +103,19 @@ def test_a_corrupt_latest_gives_a_warning_and_the_one_before(run):
             run.manager.restore(named)
 
 
-def test_every_bit_and_every_cut_of_a_single_file_is_caught():
+def test_every_bit_and_every_cut_of_a_single_file_is_caught(tmp_path):
     file = io.BytesIO()
     safeckpt.save({"w": torch.arange(3.0)}, file)
     whole = file.getvalue()
     cases = [flipped(whole, bit) for bit in range(len(whole) * 8)]
-    cases += [whole[:length] for length in range(len(whole))] + [whole + b"\0"]
+    cases += [whole[:length] for length in range(len(whole))]
     cases += [bytes(length) + whole[length:] for length in range(1, 200)]
     for damaged in set(cases) - {whole}:  # a warning that the file is foreign would be an error
         with pytest.raises(safeckpt.CorruptCheckpointError):
             safeckpt.load(io.BytesIO(damaged))
+    (tmp_path / "longer").write_bytes(whole + b"\0")  # in a stream, another save may follow
+    with pytest.raises(safeckpt.CorruptCheckpointError, match="was written with"):
+        safeckpt.load(tmp_path / "longer")
 
 
 @pytest.mark.parametrize("marks", [1, 2])

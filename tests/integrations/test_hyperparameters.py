@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 import safeckpt
 from safeckpt.cli import main
 from safeckpt.integrations.lightning import SafeCheckpointIO, load_from_checkpoint
+from tests.format import traps
 from tests.integrations.modules import Regressor, loader, trainer
 
 
@@ -35,6 +36,28 @@ class Span(NamedTuple):
 class Settings:
     span: Span
     sizes: list = dataclasses.field(default_factory=lambda: [1, 2])
+
+
+@dataclasses.dataclass
+class Derived:
+    width: int
+
+    def __post_init__(self):
+        self.double = 2 * self.width
+
+
+def released():
+    """What release 0.1.0 wrote to tests/compatibility/lightning/plugin.ckpt."""
+    return {
+        "state_dict": {"weight": torch.ones(1)},
+        "hyper_parameters": {
+            "enums": [Mode.FAST, Mode.WIDE, TrainerFn.FITTING],
+            "by mode": {Mode.FAST: AttributeDict(depth=2)},
+            "settings": (Settings(Span(1, Mode.FAST)), Derived(3)),
+            "config": OmegaConf.create({"sizes": [1, {"mode": Mode.FAST}], "later": "???"}),
+        },
+        "hparams_type": DictConfig,
+    }
 
 
 class Configured(Regressor):
@@ -65,6 +88,33 @@ def test_values_come_back_in_their_types(tmp_path):
     assert found["by mode"][Mode.FAST].inner.mode is Mode.WIDE
     assert isinstance(found["config"], DictConfig) and found["config"].sizes[1].mode is Mode.FAST
     assert safeckpt.load(path)["hyper_parameters"]["options"]["enums"] == ["fast", (1, 2), "fit"]
+
+
+def test_a_file_of_the_first_release_loads_and_is_what_the_plugin_still_writes(tmp_path):
+    old = pathlib.Path(__file__).parent.parent / "compatibility/lightning/plugin.ckpt"
+    found = SafeCheckpointIO().load_checkpoint(old)
+    assert found == released() and repr(found) == repr(released())
+    assert found["hyper_parameters"]["settings"][1].double == 6
+    SafeCheckpointIO().save_checkpoint(released(), tmp_path / "a")
+    assert safeckpt.load(tmp_path / "a") == safeckpt.load(old)
+
+
+def test_registered_classes_and_tensor_subclasses_come_back_too(tmp_path):
+    from tests.format import samples, support
+
+    options = [samples.Box(Mode.FAST), samples.Window([1]), samples.scaled()]
+    SafeCheckpointIO().save_checkpoint({"options": options}, tmp_path / "a")
+    support.assert_identical(SafeCheckpointIO().load_checkpoint(tmp_path / "a")["options"], options)
+
+
+@pytest.mark.parametrize("name", ["Finalized", "Described", "Watched"])
+def test_a_class_whose_code_a_load_would_run_comes_back_plain(tmp_path, name):
+    note = {"items": {"a": {"type": ["dataclass", traps.__name__, name]}}}
+    safeckpt.save({"a": {"x": 1}, "safeckpt.types": note}, tmp_path / "a")
+    traps.CALLS.clear()
+    with pytest.warns(safeckpt.CheckpointWarning, match=rf"plain dict.*register_type\({name}\)"):
+        assert SafeCheckpointIO().load_checkpoint(tmp_path / "a") == {"a": {"x": 1}}
+    assert traps.CALLS == []
 
 
 def test_an_omegaconf_config_is_stored_resolved_and_comes_back_as_one(tmp_path):

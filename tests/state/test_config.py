@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import functools
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,7 @@ import torch
 from omegaconf import OmegaConf
 
 from safeckpt.errors import MismatchError, UnsupportedTypeError
+from tests.format import samples
 from tests.state.jobs import bits, mlp
 
 
@@ -106,3 +109,37 @@ def test_a_manager_with_no_config_accepts_any_but_not_the_reverse(manager):
 def test_a_config_that_is_not_data_is_refused_at_construction(manager, config, message):
     with pytest.raises(UnsupportedTypeError, match=message):
         manager(config=config)
+
+
+@pytest.mark.parametrize(
+    ("make", "line"),
+    [
+        (lambda n: functools.partial(torch.nn.LayerNorm, 4, eps=n), r"keywords\.eps: 1 in"),
+        (lambda n: functools.partial([None, abs, len][n]), r"partial: 'builtins\.abs' in"),
+        (lambda n: re.compile("x" * 300 + str(n)), "pattern: "),
+        (lambda n: re.compile("x", [0, 0, re.I][n]), "flags: "),
+        (lambda n: [None, np.tanh, np.exp][n], r"'numpy\.tanh' in"),
+        (lambda n: samples.Box(n), "content: 1 in"),
+    ],
+)
+def test_partials_patterns_and_registered_objects_identify_a_run(manager, make, line):
+    manager(config={"setting": make(1)}).save()
+    assert manager(config={"setting": make(1)}).restore()
+    with pytest.raises(MismatchError, match=rf"setting.*{line}"):
+        manager(config={"setting": make(2)}).restore()
+
+
+def test_an_ignored_omegaconf_key_is_not_resolved(manager):
+    unset = "${oc.env:SAFECKPT_TEST_UNSET}"
+    fields = {
+        "lr": 1,
+        "same": "${lr}",
+        "out": unset,
+        "log": {"to": [unset]},
+        "jobs": [{"at": unset}],
+    }
+    config = OmegaConf.create(fields)
+    saved = manager(config=config, config_ignore=["out", "log", "jobs.*.at"]).save()
+    assert saved.config == fields | {"same": 1}
+    with pytest.raises(Exception, match="SAFECKPT_TEST_UNSET"):
+        manager(config=config, config_ignore=["out", "log"])

@@ -59,7 +59,7 @@ def read_weights(stored: Stored, name: str, module: nn.Module) -> tuple[Any, boo
     if dtensor.in_use():
         with Survey(module, name).unwrapped() as bare:
             targets = dtensor.targets(paired(view.outline(node), bare.state_dict()))
-    return decoder_for(view, [node], targets, None).decode(node), named
+    return decoder_for(view, [node], targets, None, "wanted").decode(node), named
 
 
 def bare_key(key: str) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from safeckpt.format.forms import as_plain, taken_apart
+from safeckpt.format.subclasses import is_built_in, with_attributes
 from safeckpt.format.tree import Member
 from safeckpt.state.base import (
     Action,
@@ -19,7 +21,15 @@ from safeckpt.state.base import (
     copy_into,
     misfit,
 )
-from safeckpt.state.copies import copied, is_small
+from safeckpt.state.copies import copied, is_small, restored_instance
+from safeckpt.torch_private.tensors import attributes_of
+
+_LEAVES = {type(None), bool, int, float, str}
+
+
+def _is_flat(value: Any) -> bool:
+    """A history of numbers, which no loop in Python should walk through."""
+    return type(value) is list and _LEAVES.issuperset(map(type, value))
 
 
 def elements(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -80,6 +90,9 @@ class ContainerAdapter(Adapter[Any]):
 
     def _fill(self, live: Any, saved: Any, done: set[int]) -> None:
         done.add(id(live))
+        if _is_flat(saved) and not self.members:
+            live[:] = saved
+            return
         old = dict(elements(live))
         values = {
             key: self._merged(old.get(key), new, done)
@@ -101,6 +114,12 @@ class ContainerAdapter(Adapter[Any]):
         if live is saved:
             return live
         live = None if id(live) in done else live
+        if not isinstance(saved, torch.Tensor) and taken_apart(saved):
+            done.add(id(live))
+            merged = restored_instance(live, saved, lambda a, b: self._merged(a, b, done))
+            if merged is live and isinstance(live, dict | list):
+                self._fill(live, saved, done)
+            return merged
         if isinstance(saved, dict | list):
             live = live if type(live) is type(saved) else copy.copy(saved)
             self._fill(live, saved, done)
@@ -111,6 +130,7 @@ class ContainerAdapter(Adapter[Any]):
             return live if self._were_views is None or id(saved) in self._were_views else saved
         elif isinstance(live, torch.Tensor) and self._keeps(live) and not misfit(saved, live):
             copy_into(live, saved)
+            with_attributes(live, attributes_of(saved) if is_built_in(saved) else {})
         elif type(live) is type(saved) is np.ndarray and _takes(live, saved):
             live[...] = saved
         elif type(live) is type(saved) is set:
@@ -160,12 +180,14 @@ class ExtraAdapter(ContainerAdapter):
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
     waiting, seen = [value], {id(value)}
     while waiting:
-        for _, item in elements(waiting.pop()):
-            if isinstance(item, dict | list | tuple) and id(item) not in seen:
-                seen.add(id(item))
-                waiting.append(item)
-            elif isinstance(item, torch.Tensor):
+        for _, item in () if _is_flat(value := waiting.pop()) else elements(value):
+            if isinstance(item, torch.Tensor):
                 yield item
+            elif type(item) not in _LEAVES and id(item) not in seen:
+                plain = as_plain(item)
+                if isinstance(plain, dict | list | tuple):
+                    seen.add(id(item))
+                    waiting.append(plain)
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -180,6 +202,8 @@ def _takes(live: "np.ndarray[Any, Any]", saved: "np.ndarray[Any, Any]") -> bool:
 def _standing_in(value: Any, names: dict[int, str]) -> Any:
     if id(value) in names:
         return Member(names[id(value)])
+    if _is_flat(value):
+        return value
     if isinstance(value, dict):
         result = copy.copy(value)
         for key, item in value.items():

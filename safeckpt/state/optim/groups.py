@@ -6,7 +6,8 @@ import torch
 
 from safeckpt.state.base import copy_into, misfit
 from safeckpt.state.copies import copied, differences, same
-from safeckpt.state.optim.hyperparameters import Rescale, base_rate, resolved
+from safeckpt.state.omega import resolved
+from safeckpt.state.optim.hyperparameters import Rescale, base_rate
 
 Group = dict[str, Any]
 _MEMBERS = ("params", "param_names")

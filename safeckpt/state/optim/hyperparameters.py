@@ -1,20 +1,11 @@
 """Carrying a script's new settings into a run that is under way."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from safeckpt.imported import imported_types
 from safeckpt.state.copies import same
-
-
-def resolved(value: Any) -> Any:
-    """Hydra hands lists such as ``betas`` and ``milestones`` over as OmegaConf's containers."""
-    if isinstance(value, imported_types("omegaconf", "ListConfig", "DictConfig")):
-        return sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)
-    return value
 
 
 def base_rate(group: dict[str, Any]) -> Any:

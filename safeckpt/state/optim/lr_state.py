@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from safeckpt.state.optim.hyperparameters import resolved
+from safeckpt.state.omega import resolved
 from safeckpt.torch_private.stateful import NESTED
 
 FUNCTIONS = "lr_lambdas"

@@ -20,9 +20,11 @@ from safeckpt.state.base import (
     misfit,
     nothing,
 )
-from safeckpt.state.copies import copied, is_small, require_storable
+from safeckpt.state.copies import copied, is_small, leaves, require_storable
+from safeckpt.state.omega import resolved
 from safeckpt.state.optim.groups import Group, assign, changes, match, settings, updated
-from safeckpt.state.optim.hyperparameters import reordered, resolved
+from safeckpt.state.optim.hyperparameters import reordered
+from safeckpt.state.optim.shield import Shield
 from safeckpt.state.trainables import Trainables
 
 
@@ -74,7 +76,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
         for name, values in outline.state["state"].items():
             if name in registered or name in loose:
                 live = registered.get(name, loose.get(name))
-                yield from ((array, live) for array in values.values())
+                yield from ((array, live) for array in leaves(values))
         for part in ("parameters", "gradients"):
             yield from ((array, loose.get(name)) for name, array in outline.notes[part].items())
 
@@ -161,13 +163,16 @@ class OptimizerAdapter(Adapter[Optimizer]):
         values = {key: value for key, value in state["state"].items() if key not in tensors}
         before, packed = list(optimizer.param_groups), []
         parameters: list[torch.Tensor] = []
+        shield = Shield()
         for live, group in zip(before, groups, strict=True):
             # Not a list, which torch would search once for every tensor.
             indices = range(len(parameters), len(parameters) + len(live["params"]))
             # A key that the script's group has and the saved one lacks is of a newer library.
             packed.append({**settings(live), **settings(group), "params": indices})
             parameters += live["params"]
-        values |= {at: by_id[id(p)] for at, p in enumerate(parameters) if id(p) in by_id}
+        values |= {
+            at: shield.cover(by_id[id(p)]) for at, p in enumerate(parameters) if id(p) in by_id
+        }
         optimizer.load_state_dict({**state, "state": values, "param_groups": packed})
 
         # Whoever holds a group or its tensor learning rate must still hold the real one.
@@ -178,7 +183,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
             for parameter in group["params"]:
                 if id(parameter) in by_id:
                     like = parameter if group.get("fused") else None
-                    loaded = optimizer.state[parameter]
+                    loaded = shield.uncover(optimizer.state[parameter])
                     optimizer.state[parameter] = _uncast(loaded, by_id[id(parameter)], like)
 
     def mark(self) -> Any:
@@ -205,6 +210,8 @@ class OptimizerAdapter(Adapter[Optimizer]):
 
 def _uncast(loaded: Any, saved: Any, like: torch.Tensor | None) -> Any:
     """Undo what torch does to state as it loads: casting tensors, and rebuilding iterables."""
+    if loaded is saved and not isinstance(saved, torch.Tensor):
+        return saved
     if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
         if loaded.dtype != saved.dtype:
             loaded = saved.to(loaded.device)
