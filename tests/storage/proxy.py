@@ -25,6 +25,7 @@ class Proxy(ThreadingHTTPServer):
     """``fault(request)`` may block, and returns None or one of these.
 
     - a status, such as 503: given in place of the server's reply, and the server sees nothing
+    - a status and a body: the same
     - "reset": the connection is reset, and the server sees nothing
     - "lost": the server carries the request out, and then the connection is reset
     - "short": the connection closes halfway through the reply's body
@@ -84,6 +85,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.faults.append(fault)
         if fault == "reset":
             return self.reset()
+        if isinstance(fault, tuple):
+            return self.reply(fault[0], {"content-length": str(len(fault[1]))}, fault[1])
         if fault == "empty" or isinstance(fault, int):
             return self.reply(200 if fault == "empty" else fault, {"content-length": "0"}, b"")
 

@@ -3,6 +3,7 @@
 import errno
 import functools
 import io
+import itertools
 import threading
 import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -12,12 +13,15 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 from fsspec.spec import AbstractBufferedFile
 
-from safeckpt.storage import resolve
+import safeckpt
+from safeckpt.storage import resolve, same_place
 from safeckpt.storage.cloud.address import Address
+from safeckpt.storage.cloud.base import RemoteStore
 from safeckpt.storage.cloud.generic import GenericStore
 from safeckpt.storage.local import LocalStore
 from tests import servers
 from tests.storage.contents import MIB, failing, noise, sized
+from tests.storage.jobs import Job
 from tests.storage.places import BareFileSystem, RenamingFileSystem, on, on_servers
 
 
@@ -190,3 +194,46 @@ def test_without_a_rename_a_failed_new_file_is_removed_and_its_errno_kept(place,
         store.publish(path, *sized(b"data"))
     assert caught.value.errno == errno.ENOSPC
     assert place.files("") == []
+
+
+_MINIO, _ACCOUNT = {"endpoint_url": "http://127.0.0.1:9"}, {"account_name": "me"}
+#: Each list holds spellings of one place.
+PLACES = [
+    [("s3://b/run", None), ("s3a://k:s@b/run/", {"endpoint_url": "https://s3.amazonaws.com"})],
+    [("s3://b/run", _MINIO), ("s3://b/run", {"client_kwargs": {"endpoint_url": "localhost:9/"}})],
+    [("s3://b/run2", None), ("simplecache::s3://b/run2", None)],
+    [("gs://b/run", None), ("gcs://b/run", {"project": "p"})],
+    [
+        ("az://b/run", _ACCOUNT),
+        ("abfss://b@me.dfs.core.windows.net/run", None),
+        ("abfs://b/run", {"connection_string": "AccountName=me;AccountKey=eA=="}),
+    ],
+    [("az://b/run", {"account_name": "other"})],
+    [("memory://b/run", None), ("memory:///b/run/", None)],
+    [("sftp://me@host/run", None), ("ssh://host/run", None)],
+    [("sftp://host/run", {"port": 2222})],
+    [("/b/run", None), ("file:///b/x/../%72un", None)],
+]
+
+
+def test_spellings_of_one_place_are_told_from_other_places_with_no_request(monkeypatch):
+    monkeypatch.setattr(RemoteStore, "_per_process", None)  # so no client can be made
+    found = [(n, resolve(*spelling)) for n, place in enumerate(PLACES) for spelling in place]
+    for (first, one), (second, other) in itertools.product(found, found):
+        assert same_place(one, other) == (first == second), (one, other)
+
+
+@on("memory", *servers.CHOSEN)
+def test_a_checkpoint_of_the_own_root_under_another_spelling_continues_the_run(place):
+    Job.at(place).save(1)
+    url = place.url()
+    for old, new in {
+        "memory://": "memory:///",
+        "s3:": "s3a:",
+        "gs:": "gcs:",
+        "az:": "abfs:",
+    }.items():
+        url = url.replace(old, new)
+    job = Job.at(place)
+    assert job.restore(safeckpt.open_checkpoint(url, storage_options=place.options)) == 1
+    assert job.save(2).step == 2

@@ -68,7 +68,7 @@ def test_a_write_that_only_a_gateway_acknowledged_is_not_taken_for_done(
 @on_servers
 def test_a_refusal_is_not_repeated(place, proxy):
     store, path = place.store()
-    for status, kind in {403: PermissionError, 401: PermissionError, 400: OSError}.items():
+    for status, kind in {403: PermissionError, 400: OSError}.items():
         proxy.requests.clear()
         proxy.fault = lambda request, status=status: status
         with pytest.raises(kind, match="Could not write"):

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import os
+import re
 import secrets
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
 
 from safeckpt.storage.cloud.failures import answer
@@ -24,6 +25,9 @@ class AzureStore(ObjectStore):
     package, extra = "adlfs", "azure"
     read_size = 8 << 20  # the client holds a few copies of each reply
 
+    def identity(self, path: str) -> Hashable:
+        return self.package, self._server(), *self._locate(path)
+
     def remove_directory(self, path: str) -> None:
         super().remove_directory(path)
         # An account with a hierarchical namespace has real directories.
@@ -36,6 +40,17 @@ class AzureStore(ObjectStore):
         if self._address.query and not self._address.userinfo:
             return {"sas_token": self._address.query}
         return super()._options_in_url()
+
+    def _server(self) -> str:
+        options, host = self._options, self._address.path.split("/")[1]
+        connection = options.get("connection_string") or os.getenv(
+            "AZURE_STORAGE_CONNECTION_STRING"
+        )
+        found = re.search(r"AccountName=(\w+)", connection or "") or re.search(
+            r"(\w+)\.\w+\.core\.windows\.net$", host
+        )
+        named = options.get("account_name") or os.getenv("AZURE_STORAGE_ACCOUNT_NAME", "")
+        return found[1] if found else str(named)
 
     def _connect(self, kind: Any, options: dict[str, Any]) -> Any:
         host = self._address.path.split("/")[1]
@@ -133,6 +148,9 @@ class AzureStore(ObjectStore):
             if answer(error)[1] != "BlobNotFound":
                 raise
             self._delete(path)  # blocks that were never committed go with their blob
+
+    def _abort_older(self, path: str, before: float) -> None:
+        """A commit drops all the other blocks."""
 
 
 def _is_directory(properties: Any) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import fsspec
+import fsspec.asyn
 
 from safeckpt.storage.base import ReadInto, Store
 from safeckpt.storage.cloud.address import Address
@@ -19,6 +20,9 @@ from safeckpt.storage.retries import Retrier, TransientError
 T = TypeVar("T")
 
 _RANGE_NOT_SATISFIABLE = 416
+
+if hasattr(os, "register_at_fork"):  # or, with fsspec 2025.3.0, a child waits on its parent's loop
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 class RemoteStore(Store):
@@ -108,22 +112,25 @@ class RemoteStore(Store):
         value: T = values[name] if name in values else values.setdefault(name, make())
         return value
 
-    @contextlib.contextmanager
-    def _connecting(self, extra: str = "") -> Iterator[Any]:
-        """Gives the file system's class. A failure in here is never a missing checkpoint."""
-        protocol = self._address.protocol
-        if protocol not in fsspec.registry and protocol not in fsspec.available_protocols():
-            raise _UnusableError(f"fsspec knows no {protocol}://. Check the URL's spelling.")
-        try:
-            yield fsspec.get_filesystem_class(protocol)
-        except ImportError as error:
-            remedy = f" Install safeckpt with its extra, safeckpt[{extra}]." if extra else ""
-            reason = self._redact(str(error)).rstrip(".")
-            raise _UnusableError(f"a package is missing ({reason}).{remedy}") from None
-        except (FileNotFoundError, TypeError, ValueError) as error:
-            reason = self._redact(f"{type(error).__name__}: {error}").rstrip(".")
-            remedy = "Check the credentials and the other storage_options."
-            raise _UnusableError(f"no client could be made ({reason}). {remedy}") from None
+
+@contextlib.contextmanager
+def connecting(address: Address, extra: str = "") -> Iterator[Any]:
+    """Gives the file system's class. A failure in here is never a missing checkpoint."""
+    protocol = address.protocol
+    if protocol not in fsspec.registry and protocol not in fsspec.available_protocols():
+        raise _UnusableError(f"fsspec knows no {protocol}://. Check the URL's spelling.")
+    try:
+        yield fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        remedy = f" Install safeckpt with its extra, safeckpt[{extra}]." if extra else ""
+        reason = redact(str(error), address.url, address.options).rstrip(".")
+        raise _UnusableError(f"a package is missing ({reason}).{remedy}") from None
+    except (FileNotFoundError, TypeError, ValueError) as error:
+        reason = redact(f"{type(error).__name__}: {error}", address.url, address.options)
+        raise _UnusableError(
+            f"no client could be made ({reason.rstrip('.')}). Check the credentials and the other "
+            "storage_options."
+        ) from None
 
 
 class _UnusableError(Exception):

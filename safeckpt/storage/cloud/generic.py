@@ -1,13 +1,13 @@
 """Any other fsspec file system. It may have real directories, and writes that are not atomic.
 
 Only methods that take a path literally are used: ``rm``, ``cat``, ``copy`` and the default
-``mv`` expand wildcards.
+``mv`` expand wildcards. No call is believed because it raised nothing: its effect is looked up.
 """
 
 import contextlib
 import errno
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import fsspec
@@ -15,40 +15,43 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from safeckpt.storage.base import Content
 from safeckpt.storage.cloud.base import RemoteStore
+from safeckpt.storage.cloud.client import Client
+from safeckpt.storage.cloud.clients import Clients
 from safeckpt.storage.cloud.streams import Filler, cut
 from safeckpt.storage.local import NO_RENAME
 from safeckpt.storage.retries import TransientError
-from safeckpt.storage.staging import staged_path
+from safeckpt.storage.staging import Leftovers, staged_path
 
 T = TypeVar("T")
 
 _WRITE_SIZE = 4 << 20
+#: How much of a replaced file is read back. It starts with a header that no other has.
+_HEAD_SIZE = 64 << 10
 
 
 class GenericStore(RemoteStore):
     threads = removal_threads = 4  # each has a client, and each open file a buffer
 
-    def names(self, directory: str) -> list[str]:
-        def names(client: _Client) -> list[str]:
-            try:
-                entries = client.fs.ls(client.locate(directory), detail=True)
-            except KeyError:  # memory://, when another thread removes a file meanwhile
-                raise TransientError("the directory changed") from None
-            itself = client.locate(directory).strip("/")
-            paths = {entry["name"].strip("/") for entry in entries} - {itself}
-            return sorted(path.rpartition("/")[2] for path in paths)
+    def identity(self, path: str) -> Hashable:
+        address = self._address
+        known: object = address.protocol
+        with contextlib.suppress(ImportError, ValueError):
+            known = fsspec.get_filesystem_class(address.protocol)  # ssh:// is sftp://
+        server = [str(address.options.get(name)) for name in ("host", "port", "endpoint")]
+        return self.describe(path) if address.chained else (known, *server, path)
 
+    def names(self, directory: str) -> list[str]:
         try:
-            return self._request("list", directory, lambda: self._use(names))
+            return sorted(
+                self._request(
+                    "list", directory, lambda: self._find(directory, lambda c: c.entries(directory))
+                )
+            )
         except FileNotFoundError:
             return []
 
     def make_directory(self, path: str) -> None:
-        def make(client: _Client) -> None:
-            with contextlib.suppress(NotImplementedError, FileExistsError):
-                client.fs.makedirs(client.locate(path), exist_ok=True)
-
-        self._request("create", path, lambda: self._use(make))
+        self._request("create", path, lambda: self._use(lambda c: c.make_directory(path)))
 
     def write(self, path: str, size: int, content: Content) -> None:
         try:
@@ -59,97 +62,150 @@ class GenericStore(RemoteStore):
             raise
 
     def publish(self, path: str, size: int, content: Content) -> None:
-        staged = staged_path(path)
-        is_new = not self.is_file(path)
-        if is_new and self.names(path):  # a rename would move the file into it
+        staged, old = staged_path(path), self._request("write", path, lambda: self._info(path))
+        if old and old["type"] == "directory":  # a rename would move the file into it
             raise IsADirectoryError(f"{self.describe(path)} is a directory. Name a file.")
+        leftovers = Leftovers(self, path)
 
-        def stage_and_rename() -> bool:
+        def stage_and_rename() -> bool | None:
             self._stream(staged, size, content)  # again, as a rename without a reply may be done
-            return self._attempt("write", path, lambda: self._transfer("mv", staged, path))
+            return self._rename(staged, path)
 
         try:
-            if self._retry(stage_and_rename):
-                return
+            renamed = self._retry(stage_and_rename)
         except BaseException:
             with contextlib.suppress(OSError):
                 self.remove(staged)
             raise
-        # With no rename, the staged file marks a new file as unfinished, and outlives a crash in
-        # the replacement of an old one.
+        # From here on the staged file marks a new file as unfinished, and outlives a crash in the
+        # replacement of an old one.
         try:
-            if not self._request("write", path, lambda: self._transfer("cp_file", staged, path)):
-                self._retry(lambda: self._stream(path, size, content))
+            if renamed is False:  # HDFS renames onto no other file
+                self.remove(path)
+                renamed = self._retry(lambda: self._rename(staged, path, again=True))
+            if not renamed:
+                self._overwrite(staged, path, size, content)
         except BaseException:
-            if is_new:
+            if not old:
                 with contextlib.suppress(OSError):
                     self.remove(path)
                     self.remove(staged)
             raise
-        self.remove(staged)
+        if not renamed:
+            with contextlib.suppress(PermissionError):
+                self.remove(staged)
+        leftovers.remove()
 
     def duplicate(self, source: str, path: str) -> bool:
         try:
-            return self._attempt("write", path, lambda: self._transfer("cp_file", source, path))
+            return self._transfer("cp_file", source, path) and self.size(path) == self.size(source)
         except OSError:
             return False
 
     def remove_directory(self, path: str) -> None:
-        def remove(client: _Client) -> None:
-            with contextlib.suppress(NotImplementedError, FileNotFoundError):
-                client.fs.rmdir(client.locate(path))
-
         if not self.names(path):  # on some file systems, rmdir takes the files along
-            self._request("remove", path, lambda: self._use(remove))
+            self._request("remove", path, lambda: self._use(lambda c: c.remove_directory(path)))
 
     def _size(self, path: str) -> int:
-        info = self._use(lambda client: client.fs.info(client.locate(path)))
+        info = self._find(path, lambda client: client.fs.info(client.locate(path)))
         if info["type"] == "directory":
             raise FileNotFoundError(path)
         if info.get("size") is None:
             raise OSError("the server does not tell the file's size")
+        self._clients.saw_file(path)
         return int(info["size"])
 
     def _get(self, path: str, offset: int, filler: Filler) -> None:
-        def get(client: _Client) -> None:
+        def get(client: Client) -> None:
             for start in range(offset, offset + filler.size, self.read_size):
                 end = min(start + self.read_size, offset + filler.size)
-                data = client.fs.cat_file(client.locate(path), start=start, end=end)
+                data = client.read(path, start, end)
                 if len(data) > end - start:  # a web server that ignores ranges sends everything
                     filler.feed(data[start : offset + filler.size])
                     return
                 filler.feed(data)
+                if len(data) < end - start:
+                    return
 
-        self._use(get)
+        self._find(path, get)
 
     def _delete(self, path: str) -> None:
-        def delete(client: _Client) -> None:
+        def delete(client: Client) -> None:
             try:
                 client.fs.rm_file(client.locate(path))
             except NotImplementedError:
                 if set("*?[") & set(path):  # all that is left would take it for a pattern
                     raise
                 client.fs.rm(client.locate(path))
+            except Exception:  # FTP refuses to delete a missing file as it does a forbidden one
+                client.fs.info(client.locate(path))
+                raise
 
-        self._use(delete)
+        self._find(path, delete)
 
     def _stream(self, path: str, size: int, content: Content) -> None:
         """One attempt to write a file. The content's own errors pass unchanged."""
-        client = self._attempt("write", path, self._borrow)
-        file = self._attempt("write", path, lambda: client.fs.open(client.locate(path), "wb"))
+        client = self._attempt("write", path, lambda: self._clients.borrow())
+
+        def step(call: Callable[..., T], *arguments: Any) -> T:
+            try:
+                with client.lock:
+                    return self._attempt("write", path, lambda: call(*arguments))
+            except OSError:
+                self._clients.drop_idle()
+                raise
+
+        file = step(client.fs.open, client.locate(path), "wb")
         try:
             for part in cut(content(), size, _WRITE_SIZE):
-                self._attempt("write", path, lambda: file.write(part.read()))  # noqa: B023
-            self._attempt("write", path, file.close)
+                step(file.write, part.read())
+            step(file.close)
         except BaseException:
-            _abandon(file)
+            with client.lock:
+                _abandon(file)
             raise
-        self._idle.append(client)
+        self._clients.give_back(client)
+        info = self._attempt("write", path, lambda: self._info(path))  # SFTP's close hides errors
+        if not info or info.get("size") not in (size, None):
+            raise self._unstored(path)
+        self._clients.saw_file(path)
+
+    def _rename(self, staged: str, path: str, *, again: bool = False) -> bool | None:
+        """None if there is no rename, and False if it did nothing in silence."""
+
+        def exists(file: str) -> bool:
+            return self._attempt("write", path, lambda: self._info(file)) is not None
+
+        try:
+            if (not again or exists(staged)) and not self._transfer("mv", staged, path):
+                return None
+        except FileNotFoundError:  # another save took it for a leftover
+            raise self._unstored(path) from None
+        if exists(staged):
+            return False
+        if not exists(path):
+            raise self._unstored(path)
+        return True
+
+    def _overwrite(self, staged: str, path: str, size: int, content: Content) -> None:
+        def is_done() -> bool:
+            if not self.is_file(path) or self.size(path) != size:
+                return False
+            return self.read(path, 0, len(head)) == head
+
+        def stream() -> None:
+            self._stream(path, size, content)
+            if not is_done():
+                raise self._unstored(path)
+
+        head = self.read(staged, 0, min(size, _HEAD_SIZE))
+        if not (self._retry(lambda: self._transfer("cp_file", staged, path)) and is_done()):
+            self._retry(stream)
 
     def _transfer(self, method: str, source: str, path: str) -> bool:
-        """Rename or copy a file, if the file system has a way of its own to do so."""
+        """One attempt to rename or copy a file, if the file system has a way of its own."""
 
-        def transfer(client: _Client) -> bool:
+        def transfer(client: Client) -> bool:
             if method == "mv" and type(client.fs).mv is AbstractFileSystem.mv:
                 return False
             try:
@@ -159,64 +215,37 @@ class GenericStore(RemoteStore):
             except OSError as error:
                 # fsspec's own mv, which others may call, takes a name like run[1] for a pattern.
                 is_pattern = isinstance(error, FileNotFoundError) and glob.has_magic(source)
-                if error.errno not in {*NO_RENAME, errno.EEXIST} and not is_pattern:
+                is_lacking = error.errno is None and "unsupported" in str(error).lower()  # SFTP
+                if error.errno not in {*NO_RENAME, errno.EEXIST} and not (is_pattern or is_lacking):
                     raise
                 return False
             return True
 
-        return self._use(transfer)
+        return self._attempt("write", path, lambda: self._use(transfer))
+
+    def _unstored(self, path: str) -> TransientError:
+        reason = "the store reported no error, but does not hold the file as it was sent"
+        return TransientError(f"Could not write {self.describe(path)}: {reason}.")
+
+    def _info(self, path: str) -> dict[str, Any] | None:
+        return self._use(lambda client: client.info(path))
+
+    def _find(self, path: str, request: Callable[[Client], T]) -> T:
+        """A request whose ``FileNotFoundError`` will be acted on."""
+        with self._clients.use() as client:
+            try:
+                return request(client)
+            except FileNotFoundError as error:
+                client.confirm_missing(path, error)
+                raise
+
+    def _use(self, request: Callable[[Client], T]) -> T:
+        with self._clients.use() as client:
+            return request(client)
 
     @property
-    def _idle(self) -> "list[_Client]":
-        return self._per_process("idle", list)
-
-    def _use(self, request: "Callable[[_Client], T]") -> T:
-        """Few clients are thread-safe, so each request has its own. One that fails is dropped."""
-        client = self._borrow()
-        try:
-            result = request(client)
-        except (FileNotFoundError, NotADirectoryError):
-            self._idle.append(client)
-            raise
-        self._idle.append(client)
-        return result
-
-    def _borrow(self) -> "_Client":
-        try:
-            client = self._idle.pop()
-        except IndexError:
-            return self._connect()
-        client.fs.invalidate_cache()
-        client.fs.dircache.clear()
-        return client
-
-    def _connect(self) -> "_Client":
-        address = self._address
-        options = {**address.options, "skip_instance_cache": True}
-        with self._connecting() as kind:
-            if address.chained:
-                fs, native = fsspec.url_to_fs(address.url, **options)
-            else:  # url_to_fs would take a "::" in the path for a chain
-                fs = kind(**{**kind._get_kwargs_from_urls(address.url), **options})
-                native = fs._strip_protocol(address.url)
-        return _Client(fs, address.path, native, address.query)
-
-
-class _Client:
-    """A file system, and its names for our paths, learnt from its name for one of them."""
-
-    def __init__(self, fs: Any, path: str, native: str, query: str) -> None:
-        self.fs = fs
-        self._query = query if native.endswith(query) else ""
-        ours = path.rstrip("/").split("/")[1:]
-        theirs = native.removesuffix(self._query).rstrip("/").split("/") if native else []
-        while ours and theirs and ours[-1] == theirs[-1]:
-            del ours[-1], theirs[-1]
-        self._dropped, self._head = len(ours), theirs
-
-    def locate(self, path: str) -> str:
-        tail = path.rstrip("/").split("/")[1 + self._dropped :]
-        return ("/".join(self._head + tail) or str(self.fs.root_marker)) + self._query
+    def _clients(self) -> Clients:
+        return self._per_process("clients", lambda: Clients(self._address))
 
 
 def _abandon(file: Any) -> None:

@@ -12,13 +12,16 @@ import functools
 import math
 import re
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from typing import Any, ClassVar, TypeVar
 
-from safeckpt.storage.base import Content, join, split
+from safeckpt.storage import retries
+from safeckpt.storage.base import Content, join, may_pass, split
 from safeckpt.storage.cloud.address import Address
-from safeckpt.storage.cloud.base import RemoteStore
+from safeckpt.storage.cloud.base import RemoteStore, connecting
+from safeckpt.storage.cloud.failures import rejects_credentials
 from safeckpt.storage.cloud.streams import Body, cut
 from safeckpt.threads import parallel_map
 
@@ -31,6 +34,10 @@ PARTS_IN_FLIGHT = 8
 TIMEOUT = 60.0
 _SLOWEST = 100_000
 _MOST_PARTS = 10_000
+#: An upload of a single file that began this many seconds ago was that of a killed job.
+ABANDONED_AFTER = 24 * 3600.0
+#: The pause before each new client for refused credentials, in first pauses of a retry.
+_RENEWALS = (0, 4, 20)
 
 #: An object that exists only while a file is being uploaded in parts.
 _SCAFFOLD = re.compile(r"\.(?P<name>.+)\.safeckpt-upload(?P<part>-[0-9a-f-]+)?")
@@ -56,7 +63,7 @@ class ObjectStore(RemoteStore):
         self._options = {**self._options_in_url(), **address.options}
 
     def identity(self, path: str) -> Hashable:
-        return self.package, *self._locate(path)
+        return self.package, self._server(), path
 
     def size(self, path: str) -> int:
         try:
@@ -74,19 +81,26 @@ class ObjectStore(RemoteStore):
 
     def write(self, path: str, size: int, content: Content) -> None:
         if size <= PART_SIZE:
-            self.publish(path, size, content)
+            self._upload(path, size, content)
             return
         # Unfinished uploads show in no listing, and not every server finds them by prefix. After
         # a crash, this marker makes the directory visible and names the upload.
         marker = scaffold(path)
         self._request("write", path, lambda: self._put(marker, Body([memoryview(b"\n")])))
         try:
-            self.publish(path, size, content)
+            self._upload(path, size, content)
         finally:
             with contextlib.suppress(OSError):  # then it goes with its directory
                 self._remove_scaffold(marker)
 
     def publish(self, path: str, size: int, content: Content) -> None:
+        self._upload(path, size, content)
+        if size > PART_SIZE:
+            before = time.time() - ABANDONED_AFTER
+            with contextlib.suppress(OSError):
+                self._attempt("clean up", path, lambda: self._abort_older(path, before))
+
+    def _upload(self, path: str, size: int, content: Content) -> None:
         part_size = max(PART_SIZE, math.ceil(size / _MOST_PARTS))
         parts = cut(content(), size, part_size)
         if size <= part_size:
@@ -119,9 +133,9 @@ class ObjectStore(RemoteStore):
 
     def _send_parts(
         self, path: str, upload: Any, parts: Iterator[Body], count: int, part_size: int
-    ) -> list[str]:
+    ) -> list[Any]:
         numbered, turn = enumerate(parts, 1), threading.Lock()
-        tags: dict[int, str] = {}
+        tags: dict[int, Any] = {}
 
         def send_next(_: int) -> None:
             with self._slots:
@@ -154,8 +168,11 @@ class ObjectStore(RemoteStore):
             return key not in self._list(bucket, key + suffix, None)[0]
 
         for suffix in ("", "/"):  # the second is for the very directory that they are limited to
-            with contextlib.suppress(PermissionError):
+            try:
                 return self._request("list", path, functools.partial(is_absent, suffix))
+            except OSError as error:  # S3 Express takes only the second
+                if may_pass(error):
+                    raise
         return False
 
     def _all_names(self, directory: str) -> list[str]:
@@ -174,6 +191,25 @@ class ObjectStore(RemoteStore):
             if not token:
                 return sorted(names)
 
+    def _attempt(self, action: str, path: str, request: Callable[[], T]) -> T:
+        def renewing() -> T:
+            """A client reads its credentials once, and a login tool may have replaced them."""
+            made: list[Any] = self._per_process("client", list)
+            for pause in _RENEWALS:
+                used = made[:1]
+                try:
+                    return request()
+                except Exception as error:
+                    if not rejects_credentials(error):
+                        raise
+                time.sleep(pause * retries.FIRST_PAUSE)
+                with self._per_process("connecting", threading.Lock):
+                    if not used or (made and made[0] is used[0]):
+                        made.clear()
+            return request()
+
+        return super()._attempt(action, path, renewing)
+
     @property
     def _slots(self) -> threading.Semaphore:
         return self._per_process("slots", lambda: threading.Semaphore(PARTS_IN_FLIGHT))
@@ -183,10 +219,10 @@ class ObjectStore(RemoteStore):
         made: list[Any] = self._per_process("client", list)
         with self._per_process("connecting", threading.Lock):
             if not made:
-                with self._connecting(self.extra) as kind:
+                with connecting(self._address, self.extra) as kind:
                     fresh = {"skip_instance_cache": True, "use_listings_cache": False}
                     made.append(self._connect(kind, {**self._options, **fresh}))
-        return made[0]
+            return made[0]
 
     def _wait(self, request: Callable[[Any], Awaitable[T]], size: int = 0) -> T:
         """Run a request on the client's event loop. Clients put no limit on a stalled upload."""
@@ -216,6 +252,10 @@ class ObjectStore(RemoteStore):
         return {}
 
     @abstractmethod
+    def _server(self) -> str:
+        """What tells it from another server with such a bucket. Nothing is contacted."""
+
+    @abstractmethod
     def _connect(self, kind: Any, options: dict[str, Any]) -> Any:
         """Make the fsspec file system."""
 
@@ -234,11 +274,11 @@ class ObjectStore(RemoteStore):
         """Start an upload in parts, and return what the calls below know it by."""
 
     @abstractmethod
-    def _put_part(self, path: str, upload: Any, number: int, body: Body) -> str:
+    def _put_part(self, path: str, upload: Any, number: int, body: Body) -> Any:
         """Send one part, and return its tag."""
 
     @abstractmethod
-    def _complete(self, path: str, upload: Any, tags: list[str]) -> None:
+    def _complete(self, path: str, upload: Any, tags: list[Any]) -> None:
         """Make the file appear. It is called again if its reply is lost."""
 
     @abstractmethod
@@ -248,6 +288,16 @@ class ObjectStore(RemoteStore):
     @abstractmethod
     def _abort_all(self, path: str) -> None:
         """Drop the parts of every unfinished upload to a path that nobody writes any more."""
+
+    @abstractmethod
+    def _abort_older(self, path: str, before: float) -> None:
+        """Drop the parts of the unfinished uploads to a path that began before that time."""
+
+
+def host_of(endpoint: str | None, cloud: str) -> str:
+    """One spelling for each endpoint, and none for those of the cloud itself."""
+    host = (endpoint or cloud).lower().rpartition("://")[2].partition("/")[0]
+    return "" if host.endswith(cloud) else host.replace("localhost", "127.0.0.1")
 
 
 def _is_scaffold(name: str) -> bool:

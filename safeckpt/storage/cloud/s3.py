@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import math
+import os
 import secrets
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from safeckpt.storage.cloud.failures import answer
-from safeckpt.storage.cloud.objects import ObjectStore
+from safeckpt.storage.cloud.objects import ObjectStore, host_of
 from safeckpt.storage.cloud.streams import Body, Filler
 from safeckpt.storage.retries import TransientError
 
@@ -38,9 +40,20 @@ class S3Store(ObjectStore):
             return {"key": unquote(key), "secret": unquote(secret)}
         return super()._options_in_url()
 
+    def _server(self) -> str:
+        endpoint = (
+            self._options.get("endpoint_url")
+            or (self._options.get("client_kwargs") or {}).get("endpoint_url")
+            or os.environ.get("AWS_ENDPOINT_URL_S3")
+            or os.environ.get("AWS_ENDPOINT_URL")
+        )
+        return host_of(endpoint, "amazonaws.com")
+
     def _connect(self, kind: Any, options: dict[str, Any]) -> Any:
         fs = kind(**options)
         fs.retries = 1
+        # Before 2026.9, s3fs leaves requester_pays to each of its own methods.
+        fs.s3_additional_kwargs = {**fs.req_kw, **fs.s3_additional_kwargs}
         fs.config_kwargs = {**_CONFIG, **fs.config_kwargs}
         fs.config_kwargs["s3"] = {
             "payload_signing_enabled": False,
@@ -113,14 +126,17 @@ class S3Store(ObjectStore):
             raise TransientError("the reply names no upload")
         return _Upload(reply["UploadId"], token)
 
-    def _put_part(self, path: str, upload: _Upload, number: int, body: Body) -> str:
+    def _put_part(self, path: str, upload: _Upload, number: int, body: Body) -> dict[str, Any]:
         body.seek(0)
         arguments = {"UploadId": upload.id, "PartNumber": number, "Body": body}
-        return str(_confirm(self._call("upload_part", path, len(body), **arguments))["ETag"])
+        reply = _confirm(self._call("upload_part", path, len(body), **arguments))
+        # An upload that names a checksum has to be completed with that of each part.
+        algorithm = self._fs.s3_additional_kwargs.get("ChecksumAlgorithm", "").upper()
+        kept = [name for name in ("ETag", f"Checksum{algorithm}") if name in reply]
+        return {"PartNumber": number, **{name: reply[name] for name in kept}}
 
-    def _complete(self, path: str, upload: _Upload, tags: list[str]) -> None:
-        parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
-        arguments = {"UploadId": upload.id, "MultipartUpload": {"Parts": parts}}
+    def _complete(self, path: str, upload: _Upload, tags: list[dict[str, Any]]) -> None:
+        arguments = {"UploadId": upload.id, "MultipartUpload": {"Parts": tags}}
         try:
             _confirm(self._call("complete_multipart_upload", path, len(tags) << 20, **arguments))
         except OSError as error:
@@ -143,13 +159,30 @@ class S3Store(ObjectStore):
                 raise
 
     def _abort_all(self, path: str) -> None:
+        self._abort_older(path, math.inf)
+
+    def _abort_older(self, path: str, before: float) -> None:
         bucket, key = self._locate(path)
-        page = self._wait(
-            lambda fs: fs._call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key)
-        )
-        for item in page.get("Uploads", ()):
-            if item["Key"] == key:
+        try:
+            uploads = self._uploads(bucket, key)  # MinIO finds them by the whole key alone
+        except OSError as error:
+            if answer(error)[0] != 400:
+                raise
+            uploads = self._uploads(bucket, key[: key.rfind("/") + 1])  # and S3 Express does not
+        for item in uploads:
+            if item["Key"] == key and item["Initiated"].timestamp() < before:
                 self._abort(path, _Upload(item["UploadId"], ""))
+
+    def _uploads(self, bucket: str, prefix: str) -> list[dict[str, Any]]:
+        uploads, arguments = [], {"Bucket": bucket, "Prefix": prefix}
+        while True:
+            page = self._wait(lambda fs: fs._call_s3("list_multipart_uploads", **arguments))
+            uploads += page.get("Uploads", ())
+            if not (page.get("IsTruncated") and page.get("NextKeyMarker")):
+                return uploads
+            for marker in ("KeyMarker", "UploadIdMarker"):
+                if page.get(f"Next{marker}"):
+                    arguments[marker] = page[f"Next{marker}"]
 
 
 def _session(**options: Any) -> Any:
