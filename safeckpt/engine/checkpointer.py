@@ -135,7 +135,7 @@ class Checkpointer:
         else:
             catalog = writer.search_in(request)
             if not (found := read_first_sound(group, catalog, request, self._ranking(), prepare)):
-                writer.restored(None)
+                group.from_first("restore()", writer.found_nothing)
                 return None
             stored, restore = found
         writer.learn(catalog)

@@ -3,9 +3,10 @@
 import contextlib
 import errno
 from collections.abc import Callable, Collection
+from datetime import datetime
 
 from safeckpt.catalog import Catalog
-from safeckpt.errors import ConflictError, FormatVersionError, bullets, warn
+from safeckpt.errors import ConflictError, CorruptCheckpointError, FormatVersionError, bullets, warn
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Candidate, Retention
 from safeckpt.storage.root import Name, Root
@@ -22,6 +23,13 @@ class Keeper:
         self._retention, self._spare = retention, spare
         #: The writer's number and token.
         self.identity = (0, "")
+        #: Its run and when it started, while it has reason to think that no other run is here.
+        self.newcomer: tuple[str, datetime] | None = None
+        #: Whether a save that is not a writer's first can be the first to come here.
+        self.skips_saves = False
+        #: The checkpoints that its retention has deleted, and how many directories it has in all.
+        self.expired: set[Name] = set()
+        self._deletions = 0
         #: The checkpoint that the live state was last saved to or restored from, and the best.
         self.latest: Name | None = None
         self._best: Name | None = None
@@ -45,14 +53,27 @@ class Keeper:
     def prepare(self) -> list[Name]:
         """Before a save. Returns the committed checkpoints."""
         committed, others = self.survey()
+        self._check_newcomer(committed)
         self._check_losses(committed)
         earlier = [name for name in others if name[:2] < self.identity]
-        if not committed:  # so those that are not first saves are what is left of lost checkpoints
+        if not (committed or self.skips_saves):  # then later saves are left of lost checkpoints
             self.catalog.ignored.update(name for name in earlier if name.save > 1)
         # So that a job which dies in every first save leaves no growing litter. The newest attempt
         # may be the last save of a job that is being replaced, and stays until we have one.
         self._sweep(earlier[:-1])
         return committed
+
+    def _check_newcomer(self, committed: list[Name]) -> None:
+        foreign = [name for name in committed if name[:2] != self.identity]
+        if self.newcomer and foreign and (stored := self.catalog.open(foreign[-1])):
+            run, started = self.newcomer
+            if stored.summary.run != run and stored.summary.created < started:
+                raise ConflictError(
+                    f"{self.root} looked empty when this job started, and now holds an earlier "
+                    f"run, up to step {foreign[-1].step}. Was it mounted late? Start the job again "
+                    "to resume that run."
+                )
+            self.newcomer = None
 
     def _check_losses(self, committed: list[Name]) -> None:
         lost = []
@@ -117,12 +138,22 @@ class Keeper:
         """
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             return False
-        committed, others = self.survey()
+        (committed, others), before = self.survey(), self._deletions
         self._sweep([name for name in others if name[:2] <= self.identity])
-        sound = [name for name in committed if name not in self.catalog.distrusted]
-        if sound and sound[-1] == self.latest:  # only one that is known good may push others out
+        if self.plan(committed)[1] and self._has_sound_latest(committed):
             self._expire(*self.plan(committed))
-        return bool(self.catalog.ignored.intersection(committed + others))
+        return self._deletions > before
+
+    def _has_sound_latest(self, committed: list[Name]) -> bool:
+        """Only a checkpoint that is known to be good may push others out."""
+        for name in reversed(committed):
+            try:
+                if name not in self.catalog.distrusted and (stored := self.catalog.open(name)):
+                    stored.verify()
+                    return True
+            except CorruptCheckpointError as error:
+                self.catalog.reject(name, error)
+        return False
 
     def _sweep(self, names: list[Name]) -> None:
         self._delete([name for name in names if name not in self.catalog.ignored], remains=True)
@@ -135,6 +166,8 @@ class Keeper:
             try:
                 if not (remains and unusable(self.root, name)):
                     self.root.delete(name)
+                    self.expired.update([] if remains else [name])
+                    self._deletions += 1
                 self.catalog.ignored.add(name)  # a user's files may keep the directory there
             except OSError as error:
                 self._stuck[name] = error

@@ -4,16 +4,17 @@ With several ranks, only rank 0 uses it.
 """
 
 import contextlib
+from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from safeckpt.catalog import Catalog, is_checkpoint
 from safeckpt.engine.keeper import Keeper
 from safeckpt.engine.mirror.sides import BothSides, check_same_run, run_of
 from safeckpt.engine.mirror.uploader import Uploader
-from safeckpt.errors import ConflictError
+from safeckpt.errors import ConflictError, warn
 from safeckpt.format.stored import Stored
 from safeckpt.interrupts import uninterrupted
-from safeckpt.policy.retention import Retention
+from safeckpt.policy.retention import Candidate, Retention
 from safeckpt.storage.base import same_place, split
 from safeckpt.storage.lock import Lock, take_lock
 from safeckpt.storage.root import Name, Record, Root, new_token
@@ -33,12 +34,13 @@ class Writer:
         self.mirror = Uploader(root, mirror, retention) if mirror else None
         self.keeper = Keeper(root, retention, self.mirror.offer if self.mirror else None)
         self.catalog = self.keeper.catalog
-        self._keepers = [self.keeper, *([self.mirror.keeper] if self.mirror else [])]
+        self._keepers = [self.keeper, *([self.mirror.target.keeper] if self.mirror else [])]
         self._run: str | None = None  # None until it has started
         self._saves = 0
         self._occupied: Root | None = None  # a side whose run the live state does not continue
-        self._has_restored = self._has_claimed = False
-        self._newest_mirrored: Name | None = None  # at the start
+        self._has_restored = self._has_continued = self._has_claimed = False
+        self._mirrored: list[Name] = []  # at the start
+        self._former_mirror: str | None = None  # that of the checkpoint that was restored
         self._lock: Lock | None = None
 
     def owns(self, root: Root) -> bool:
@@ -48,25 +50,30 @@ class Writer:
         """Take a place above every writer so far. It is final once the root is claimed."""
         if self._has_claimed:
             return
+        started = datetime.now(timezone.utc)
         here, numbers = _survey(self.catalog)
         token = run = new_token()
         self._occupied = self.root if here else None
         if self.mirror:
-            far = self.mirror.keeper.catalog
+            far = self.mirror.target.keeper.catalog
             there, more = _survey(far)
             records = far.root.records()
             check_same_run(self.catalog, here, far, there, records)
             numbers, run = numbers + more, records[-1].run if records else run
             self._occupied = self._occupied or (far.root if there else None)
-            self._newest_mirrored = there[-1] if there else None
+            self._mirrored = there
         for keeper in self._keepers:
             keeper.identity = max(numbers, default=0) + 1, token
+            keeper.newcomer = None if self._occupied else (run, started)
         self._run = self._run if self._has_restored and self._occupied else run
 
     def search_in(self, which: str | int) -> Catalog:
         """Where a restore looks."""
+        if self.mirror is None:
+            return self.catalog
         # In mid-run the root has the latest, so a rollback can do without a failing mirror.
-        if self.mirror is None or (self._saves and self.mirror.failure and which != "best"):
+        is_spared = self._saves and self.mirror.failure and which != "best"
+        if is_spared and self.keeper.latest in self.catalog.survey()[0]:
             return self.catalog
         return BothSides(self.catalog, Catalog(self.mirror.root))  # the thread has its own
 
@@ -77,14 +84,19 @@ class Writer:
                 if _same(side.root, keeper.root):
                     keeper.catalog.distrusted |= side.distrusted
 
-    def restored(self, stored: Stored | None) -> None:
-        """Note that the live state continues this root's run, or that it proved to have none."""
+    def found_nothing(self) -> None:
+        """Note that the root proved to have no run."""
+        if self._saves or self._has_continued:
+            warn(f"{self.root} has lost this run's checkpoints, so nothing was restored.")
         self._has_restored = True
-        if stored is not None:
-            self._run = self._run if self._has_claimed else run_of(stored) or self._run
-            name = Name.parse(split(stored.path)[1])
-            is_here = name and self.catalog.are_committed([name])
-            self.keeper.latest = name if is_here else None
+
+    def restored(self, stored: Stored) -> None:
+        """Note that the live state continues this root's run."""
+        self._has_restored = self._has_continued = True
+        self._run = self._run if self._has_claimed else run_of(stored) or self._run
+        self._former_mirror = stored.summary.mirror
+        name = Name.parse(split(stored.path)[1])
+        self.keeper.latest = name if name and self.catalog.are_committed([name]) else None
 
     def claim(self) -> None:
         if self._run is None:
@@ -99,30 +111,38 @@ class Writer:
         self._take_lock()
         if self.mirror and not self._has_claimed:
             # Or a node that restarts often, and never mirrors, would outrank its replacement.
-            self.mirror.root.record(Record(*self.keeper.identity, self._run))
+            self.mirror.target.claim(Record(*self.keeper.identity, self._run))
             self.mirror.start()
-            self._offer_unmirrored()
-        self._has_claimed = True
+            if unmirrored := self._unmirrored():
+                self.mirror.offer(unmirrored)
+        had_claimed, self._has_claimed = self._has_claimed, True
+        if not (had_claimed or self.mirror) and self._former_mirror not in (None, str(self.root)):
+            warn(
+                f"The run in {self.root} had the mirror {self._former_mirror}, which may be ahead "
+                "of it, and this job has none. Pass mirror= to go on with both."
+            )
 
     def _take_lock(self) -> None:
         with uninterrupted():  # or the lock could be held with nobody to release it
             self._lock = self._lock or take_lock(self.root)
 
-    def _offer_unmirrored(self) -> None:
-        """What an earlier job saved here, unless this disk is behind the mirror."""
-        assert self.mirror is not None
-        latest, newest = self.keeper.latest, self._newest_mirrored
-        if latest and (newest is None or latest >= newest):
-            self.mirror.offer(self.keeper.plan(self.catalog.survey()[0])[0])
+    def _unmirrored(self) -> list[Candidate]:
+        """All that is kept here, if the mirror lacks some of it and this disk is not behind."""
+        here = self.catalog.survey()[0]
+        if not here or (self._mirrored and here[-1] < self._mirrored[-1]):
+            return []
+        kept = self.keeper.plan(here)[0]
+        return [] if {each.name for each in kept} <= set(map(str, self._mirrored)) else kept
 
     def catch_up(self) -> None:
         """A job that finds its training finished never saves, and must still fill the mirror."""
-        mirror, latest = self.mirror, self.keeper.latest
-        is_seen_to = mirror is None or self._has_claimed or mirror.has_rival
-        if not is_seen_to and latest != self._newest_mirrored:
+        mirror = self.mirror
+        if mirror is None or self._has_claimed or mirror.has_rival or not self._has_continued:
+            return
+        if unmirrored := self._unmirrored():
             with contextlib.suppress(ConflictError):  # then a live job sees to it
                 self._take_lock()
-                self._offer_unmirrored()
+                mirror.offer(unmirrored)
 
     def release(self) -> None:
         if self.mirror:

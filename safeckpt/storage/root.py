@@ -108,8 +108,7 @@ class Root:
     def record(self, record: Record) -> None:
         """Note a writer durably, in place of the earlier ones."""
         self.store.make_directory(self.path)
-        self.store.write(join(self.path, str(record)), 1, lambda: [b"\n"])
-        self.store.sync_directory(self.path)
+        self.store.publish(join(self.path, str(record)), 1, lambda: [b"\n"])
         with contextlib.suppress(OSError):
             for earlier in self.records():
                 if earlier < record:

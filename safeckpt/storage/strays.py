@@ -44,6 +44,8 @@ def signs_of_a_run(root: Root) -> list[str]:
             for path in (Path(root.spelled), *Path(root.spelled).parents)
             if os.path.islink(path) and not os.path.exists(path)
         ]
+    if root.records():
+        found.append(f"{root} has been a job's mirror, and has none of its checkpoints.")
     folders = []
     for entry in sorted(store.names(root.path)):
         where = store.describe(join(root.path, entry))

@@ -6,6 +6,21 @@ import time
 import safeckpt
 from safeckpt.storage.local import LocalStore
 
+BEST = {"keep_best": 1, "monitor": "loss", "mode": "min"}
+
+
+def train(job, *saves):
+    job.restore()
+    for step in saves:
+        job.save(step)
+        job.manager.wait()
+    job.close()
+
+
+def die(job):
+    """As a kill would: nothing more is mirrored."""
+    job.manager._checkpointer.release()
+
 
 def steps(root, options=None):
     return [each.step for each in safeckpt.checkpoints(root, storage_options=options)]

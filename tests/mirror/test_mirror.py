@@ -11,54 +11,9 @@ import torch
 
 import safeckpt
 from safeckpt.engine.choice import choose
-from tests.mirror.support import Clock, Link, steps, until
+from tests.mirror.support import BEST, Clock, die, steps, train, until
 from tests.storage.jobs import Job
 from tests.test_docs import run_page
-
-BEST = {"keep_best": 1, "monitor": "loss", "mode": "min"}
-
-
-@pytest.fixture
-def near(tmp_path):
-    return tmp_path.resolve() / "scratch"
-
-
-@pytest.fixture
-def far(tmp_path):
-    return tmp_path.resolve() / "durable"
-
-
-@pytest.fixture
-def link(far, monkeypatch):
-    link = Link(far, monkeypatch)
-    yield link
-    link.open.set()
-
-
-@pytest.fixture
-def job(near, far):
-    jobs = []
-
-    def job(root=near, mirror=far, **options):
-        jobs.append(Job(root, mirror=mirror, **options))
-        return jobs[-1]
-
-    yield job
-    for each in jobs:
-        each.manager._checkpointer.release()
-
-
-def train(job, *saves):
-    job.restore()
-    for step in saves:
-        job.save(step)
-        job.manager.wait()
-    job.close()
-
-
-def die(job):
-    """As a kill would: nothing more is mirrored."""
-    job.manager._checkpointer.release()
 
 
 def damage(root, step):
@@ -148,8 +103,7 @@ def test_a_node_that_never_mirrored_and_its_replacement_are_one_run(job, tmp_pat
     first = job()
     first.save(9), die(first)
     link.open.set()
-    with pytest.MonkeyPatch.context() as patch:  # its upload may have left a directory
-        patch.setattr("safeckpt.engine.resume.signs_of_a_run", lambda root: [])
+    with pytest.warns(safeckpt.CheckpointWarning, match="has none of its checkpoints"):
         train(job(tmp_path / "other node"), 2)
     assert job().restore() == 2
 
@@ -158,7 +112,6 @@ def test_a_takeover_that_shows_in_the_mirror_stops_the_old_job(job, tmp_path, fa
     old = job()
     old.save(1), old.manager.wait()
     train(job(tmp_path / "other node"), 2)
-    old.save(50)
     for call in (old.manager.wait, old.manager.save):
         with pytest.raises(safeckpt.ConflictError, match="started later has taken over"):
             call()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from safeckpt.errors import CorruptCheckpointError
 from safeckpt.format.manifest import Digest, checksum, parse_body, parse_summary
-from safeckpt.format.reader import DataFile, Read, present
+from safeckpt.format.reader import DataFile, Read, check_files, present, read_all
 from safeckpt.format.stored import Stored
 from safeckpt.storage.base import Source, Store, join, split
 from safeckpt.storage.root import MANIFEST, in_pieces, rank_file
@@ -15,11 +15,17 @@ Copies = dict[tuple[str, str], str]
 
 
 def copy_files(
-    stored: Stored, store: Store, directory: str, copies: Copies, advance: Callable[[int], object]
+    stored: Stored,
+    store: Store,
+    directory: str,
+    copies: Copies,
+    fallback: str | None,
+    advance: Callable[[int], object],
 ) -> bytes:
     """Make all but the manifest durable in ``directory``, and return the manifest.
 
-    ``CorruptCheckpointError`` means that the source is damaged.
+    No bytes are shared with the checkpoint in ``fallback``. ``CorruptCheckpointError`` means that
+    the source is damaged.
     """
     source, path = stored.source, join(stored.path, MANIFEST)
     with present(source, path):
@@ -44,7 +50,14 @@ def copy_files(
                 damage.append(error)
                 raise
 
-        if record.origin and key in copies and store.duplicate(copies[key], target):
+        donor = copies.get(key) if record.origin else None
+        is_apart = donor is not None and split(donor)[0] != fallback
+        if (
+            donor
+            and is_apart
+            and _is_sound(store, donor, reads[file])
+            and store.duplicate(donor, target)
+        ):
             advance(record.data_size)
         else:
             store.write(target, record.header.size + record.data_size, content)
@@ -64,6 +77,19 @@ def copy_files(
     parallel_map(copy_table, range(len(stored.body.ranks)), store.threads)
     store.sync_directory(directory)
     return manifest
+
+
+def _is_sound(store: Store, path: str, reads: list[Read]) -> bool:
+    """A link shares any damage. As for a root, what we sent to a server is not read back."""
+    try:
+        if reads:
+            twin = DataFile(store, path, reads[0].file.record)
+            check_files([twin])
+            if store.reads_are_cheap:
+                read_all([read._replace(file=twin) for read in reads], int)
+    except CorruptCheckpointError:
+        return False
+    return bool(reads)
 
 
 def _verified(

@@ -81,8 +81,9 @@ def check_same_run(
     run = run_of(theirs) if theirs else records[-1].run if records else None
     writers = {name[:2] for name in there} | {record[:2] for record in records}
     if run not in (None, run_of(ours)) and not any(name[:2] in writers for name in here):
+        how = "hold" if ours.summary.run else "share no checkpoint, so they may hold"
         raise ConflictError(
-            f"{near} and its mirror {far} hold different runs, as when a scratch path is reused. "
+            f"{near} and its mirror {far} {how} different runs, as when a scratch path is reused. "
             "Give each run a root and a mirror of its own, or delete the one that you no longer "
             "need. Nothing was changed."
         )

@@ -10,9 +10,8 @@ import weakref
 from collections.abc import Collection, Generator, Hashable
 
 from safeckpt.engine import at_exit
-from safeckpt.engine.keeper import Keeper
-from safeckpt.engine.mirror.copying import Copies, copy_files
-from safeckpt.errors import ConflictError, CorruptCheckpointError, warn
+from safeckpt.engine.mirror.target import Target, tell
+from safeckpt.errors import ConflictError, CorruptCheckpointError
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Candidate, Retention
 from safeckpt.progress import progress_bar
@@ -28,7 +27,7 @@ _running: "weakref.WeakValueDictionary[Hashable, Uploader]" = weakref.WeakValueD
 
 class Uploader:
     def __init__(self, source: Root, root: Root, retention: Retention) -> None:
-        self.root, self.keeper = root, Keeper(root, retention)
+        self.root, self.target = root, Target(root, retention)
         self._source, self._retention = source, retention
         #: Set once a later writer has taken the mirror over.
         self.conflict: ConflictError | None = None
@@ -36,16 +35,16 @@ class Uploader:
         self.damaged: dict[Name, CorruptCheckpointError] = {}
         #: Why the last copy failed, and how many waits had begun when it started.
         self.failure: tuple[Exception, int] | None = None
-        self._waits = self._waits_ended = 0
+        #: How many waits have begun, have had the mirror looked at for them, and have ended.
+        self._waits = self._waits_checked = self._waits_ended = 0
         self._lock = threading.Lock()  # so that what is chosen for a copy does not expire
         self._wanted: list[Name] = []  # oldest first
         self._lasting: set[Name] = set()
-        self._done: set[Name] = set()
+        self._done: set[Name] = set()  # it has them, has expired them, or cannot get them
         self._copying: Name | None = None
         self._had_latest = False  # whether the last copy was of the latest
         self._sent: list[int] = []  # the pieces of that copy
-        self._size = 0
-        self._copies: Copies = {}
+        self._size = self._polls = 0
         self._thread: threading.Thread | None = None
         self._last_thread: threading.Thread | None = None  # which may still be ending
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -87,8 +86,15 @@ class Uploader:
     def stop(self) -> None:
         """A copy that is under way ends at its next piece."""
         at_exit.forget(self)
-        self._thread = None
+        was_running, self._thread = self._thread is not None, None
         self._wake.put(None)
+        left = sorted(self._lasting - self._done)
+        if was_running and left and self._wanted[-1] in self._done:
+            tell(
+                f"The mirror has the latest checkpoint, but not yet those of steps "
+                f"{', '.join(str(name.step) for name in left[-9:])}, which are only in "
+                f"{self._source}. The next job there will copy them."
+            )
 
     def waiting(self, *, everything: bool, progress: bool | None) -> Generator[bool, None, None]:
         """Yields every few seconds until the latest is mirrored. Raises if a new try fails."""
@@ -99,29 +105,30 @@ class Uploader:
 
         self._waits += 1
         try:
-            if pending():
+            if self._wanted:
                 self.start()
-            while pending():
-                self._check()
+            while self._wanted and (self._waits_checked < self._waits or pending()):
+                self._check(pending())
                 yield from self._watch_copy(progress)
-            self._check()
+            self._check([])
         finally:
             self._waits_ended = self._waits
 
     def _watch_copy(self, progress: bool | None) -> Generator[bool, None, None]:
         name, sent, seen = self._copying, self._sent, 0
         with progress_bar("Mirroring", self._size, progress if name else False) as advance:
-            for poll in range(1, 2**62):
+            while True:
                 time.sleep(_POLL_SECONDS)
                 fresh = sent[seen:]
                 seen += len(fresh)
                 advance(sum(fresh))
+                self._polls += 1
+                if not self._polls % _SLICE_POLLS:
+                    yield True
                 if name is None or self._sent is not sent or self._copying is None:
                     return
-                if not poll % _SLICE_POLLS:
-                    yield True
 
-    def _check(self) -> None:
+    def _check(self, pending: list[Name]) -> None:
         if self.conflict is not None:
             raise ConflictError(*self.conflict.args)
         latest = self._wanted[-1] if self._wanted else None
@@ -129,11 +136,10 @@ class Uploader:
             raise CorruptCheckpointError(
                 f"The latest checkpoint cannot be mirrored: {self.damaged[latest]} Save again."
             )
-        if (failure := self.failure) and failure[1] == self._waits:
-            text = (
-                f"The mirror {self.root} is behind, so the latest state is only in "
-                f"{self._source}: {failure[0]}"
-            )
+        if pending and (failure := self.failure) and failure[1] == self._waits:
+            what = "the latest state" if latest in pending else f"step {pending[-1].step}"
+            text = f"The mirror {self.root} is behind, so {what} is only in {self._source}: "
+            text += str(failure[0])
             number = getattr(failure[0], "errno", None)
             raise (OSError(number, text) if number else OSError(text)) from failure[0]
 
@@ -149,38 +155,48 @@ class Uploader:
         pause, retry_at = FIRST_PAUSE, 0.0
         while self._thread is threading.current_thread():
             waits, failure = self._waits, self.failure
-            # A wait gets one try at once.
-            rest = retry_at - time.monotonic() if failure and failure[1] == waits else 0
-            if rest > 0 or self.conflict or not (name := self._choose()):
+            is_asked = self._waits_checked < waits  # a wait gets one try at once
+            rest = retry_at - time.monotonic() if failure and not is_asked else 0
+            is_idle = self._done.issuperset(self._wanted) and not is_asked
+            if rest > 0 or is_idle or self.conflict:
                 with contextlib.suppress(queue.Empty):
                     self._wake.get(timeout=rest if rest > 0 else None)
                 continue
             try:
-                self._copy(name)
+                self._copy_next(waits)
             except _Stopped:
                 return
             except ConflictError as error:
                 self.conflict = error
-            except CorruptCheckpointError as error:
-                self.damaged[name] = error
-                self._done.add(name)
-                self._warn(f"A damaged checkpoint is not mirrored: {error}")
             except Exception as error:
                 pause = min(2 * pause, LONGEST_PAUSE) if failure else FIRST_PAUSE
                 retry_at = time.monotonic() + pause
                 if not failure:
-                    self._warn(
+                    tell(
                         f"The mirror {self.root} is failing: {error} Training goes on, and new "
                         f"checkpoints are only in {self._source} until it has caught up."
                     )
                 self.failure = error.with_traceback(None), waits
-            else:
-                if failure:
-                    self.failure = None
-                    _log.warning("The mirror %s works again, and has %s.", self.root, name)
-                self._done.add(name)
             finally:
-                self._copying = None
+                self._copying, self._waits_checked = None, waits
+
+    def _copy_next(self, waits: int) -> None:
+        target = self.target
+        self._done = {*target.contents(), *target.keeper.expired, *self.damaged}
+        self._waits_checked = waits
+        name = self._choose()
+        try:
+            if name is not None:
+                self._copy(name)
+        except CorruptCheckpointError as error:
+            assert name is not None
+            self.damaged[name] = error
+            tell(f"A damaged checkpoint is not mirrored: {error}")
+        if self.failure:
+            self.failure = None
+            _log.warning("The mirror %s works again.", self.root)
+        if name is not None:
+            self._done.add(name)
 
     def _choose(self) -> Name | None:
         """The latest. But a mirror that is always behind must still get the best, in turns."""
@@ -196,7 +212,7 @@ class Uploader:
             return self._copying
 
     def _copy(self, name: Name) -> None:
-        root, keeper, sent, thread = self.root, self.keeper, self._sent, threading.current_thread()
+        sent, thread = self._sent, threading.current_thread()
 
         def advance(count: int) -> None:
             if self._thread is not thread:
@@ -205,33 +221,12 @@ class Uploader:
 
         stored = Stored(self._source.store, self._source.directory(name))
         self._size = stored.summary.size
-        self._done.update(keeper.prepare())
-        if name in self._done:
-            return
-        keeper.catalog.ignored.discard(name)
         try:
-            if name in root.names():  # from an earlier try
-                root.delete(name)
-            root.begin(name)
-            manifest = copy_files(stored, root.store, root.directory(name), self._copies, advance)
-        except Exception as error:
-            root.abandon(name)
-            if isinstance(error, OSError):  # a later writer's sweep looks like that
-                keeper.check_not_replaced()
-                with contextlib.suppress(OSError):
-                    keeper.make_room(error)
-            raise
-        try:
-            keeper.commit(name, manifest, stored)
-        except Warning as warning:  # it is committed, and warnings are errors
-            _log.warning("%s", warning)
-        _log.info("Mirrored %s", root.store.describe(root.directory(name)))
-
-    def _warn(self, message: str) -> None:
-        try:
-            warn(message)
-        except Warning:  # as an error it would reach nobody
-            _log.warning("%s", message)
+            self.target.receive(name, stored, advance)
+        except OSError as error:
+            if not self.target.make_room(error):
+                raise
+            self.target.receive(name, stored, advance)
 
 
 class _Stopped(BaseException):

@@ -1,0 +1,88 @@
+"""A mirror as its uploader sees it: what it has, and one more checkpoint into it."""
+
+import contextlib
+import errno
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from safeckpt.engine.keeper import Keeper
+from safeckpt.engine.mirror.copying import Copies, copy_files
+from safeckpt.errors import warn
+from safeckpt.format.stored import Stored
+from safeckpt.policy.retention import Retention
+from safeckpt.storage.root import Name, Record, Root
+
+_log = logging.getLogger("safeckpt")
+
+
+def tell(message: str) -> None:
+    """A warning from the mirror's thread. As an error it would reach nobody."""
+    try:
+        warn(message)
+    except Warning:
+        _log.warning("%s", message)
+
+
+class Target:
+    def __init__(self, root: Root, retention: Retention) -> None:
+        self.root, self.keeper = root, Keeper(root, retention)
+        self.keeper.skips_saves = True
+        self._record: Record | None = None
+        self._device: int | None = None
+        self._copies: Copies = {}
+
+    def claim(self, record: Record) -> None:
+        self.root.record(record)
+        self._record, self._device = record, self._device_now()
+
+    def _device_now(self) -> int | None:
+        path = self.root.store.os_path(self.root.path)
+        folders = (Path(path), *Path(path).parents) if path else ()
+        return next((os.stat(folder).st_dev for folder in folders if folder.exists()), None)
+
+    def contents(self) -> list[Name]:
+        """Its checkpoints, looked up anew: what was copied may have been lost since."""
+        record = self._record
+        is_ours = record is None or any(each >= record for each in self.root.records())
+        if not is_ours and self._device_now() != self._device:
+            raise OSError(errno.ENOTCONN, "It is no longer mounted.")
+        try:
+            committed = self.keeper.prepare()
+        except Warning as warning:  # of a loss, and warnings are errors
+            _log.warning("%s", warning)
+            committed = self.keeper.prepare()
+        if record is not None and not is_ours:
+            tell(f"The mirror {self.root} was emptied or replaced during the run. It is refilled.")
+            self.root.record(record)
+        if committed and self.keeper.latest is None:  # so that their loss would be noticed
+            self.keeper.latest = committed[-1]
+            self.keeper.plan(committed)
+        return committed
+
+    def receive(self, name: Name, stored: Stored, advance: Callable[[int], object]) -> None:
+        root, keeper = self.root, self.keeper
+        directory, fallback = root.directory(name), keeper.latest and root.directory(keeper.latest)
+        keeper.catalog.ignored.discard(name)
+        try:
+            if name in root.names():  # from an earlier try
+                root.delete(name)
+            root.begin(name)
+            manifest = copy_files(
+                stored, root.store, directory, self._copies, fallback or None, advance
+            )
+        except Exception:
+            root.abandon(name)
+            raise
+        try:
+            keeper.commit(name, manifest, stored)
+        except Warning as warning:  # it is committed, and warnings are errors
+            _log.warning("%s", warning)
+        _log.info("Mirrored %s", root.store.describe(directory))
+
+    def make_room(self, error: OSError) -> bool:
+        self.keeper.check_not_replaced()  # a later writer's sweep looks like an OSError
+        with contextlib.suppress(OSError):
+            return self.keeper.make_room(error)
+        return False
