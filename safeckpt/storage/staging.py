@@ -3,11 +3,15 @@
 import contextlib
 import re
 import secrets
+from collections.abc import Callable
+from typing import TypeAlias
 
 from safeckpt.storage.base import Store, join, split
 
 #: The name of a file that ``publish`` has not moved into place yet.
 STAGED = re.compile(r"\.(?P<name>.*)\.[0-9a-f]{8}\.tmp")
+
+_Lister: TypeAlias = Callable[[str], list[str]]
 
 _LONGEST_NAME = 48
 #: A directory of n times as many names is listed at every nth look, or filling it with small
@@ -31,12 +35,12 @@ class Leftovers:
     and a job whose copy is taken all the same writes it again.
     """
 
-    def __init__(self, store: Store, path: str) -> None:
+    def __init__(self, store: Store, path: str, names: _Lister | None = None) -> None:
         self._store = store
         self._sizes: dict[str, int] = {}
         directory, name = split(path)
         with contextlib.suppress(OSError):  # the right to write does not bring that to list
-            for staged in _staged_names(store, directory):
+            for staged in _staged_names(store.describe(directory), directory, names or store.names):
                 if (found := STAGED.fullmatch(staged)) and found["name"] == name[:_LONGEST_NAME]:
                     with contextlib.suppress(FileNotFoundError):
                         self._sizes[join(directory, staged)] = store.size(join(directory, staged))
@@ -52,11 +56,10 @@ class Leftovers:
         return freed
 
 
-def _staged_names(store: Store, directory: str) -> list[str]:
-    key = store.describe(directory)
+def _staged_names(key: str, directory: str, list_names: _Lister) -> list[str]:
     looks, staged = _listed.pop(key, (0, []))
     if not looks:
-        names = store.names(directory)
+        names = list_names(directory)
         looks, staged = len(names) // _NAMES_PER_LOOK + 1, list(filter(STAGED.fullmatch, names))
     if looks > 1:
         _listed[key] = looks - 1, staged

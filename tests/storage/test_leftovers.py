@@ -11,7 +11,7 @@ import safeckpt
 from safeckpt.storage.local import LocalStore
 from tests.storage.contents import sized
 from tests.storage.jobs import Job, litter
-from tests.storage.places import on
+from tests.storage.places import RenamingFileSystem, on
 
 STAGING = ("disk", "memory", "renaming", "bare")
 
@@ -56,6 +56,18 @@ def test_a_save_whose_file_is_taken_for_a_leftover_writes_it_again(place, quick_
     (store, path), calls = place.store("file"), []
     store.publish(path, 4, stalling)
     assert (place.files(""), place.read("file")) == (["file"], b"slow")
+
+
+@on("renaming")
+def test_a_save_does_not_wait_for_a_directory_that_cannot_be_listed(place, monkeypatch):
+    def ls(fs, path, **options):
+        listed.append(path)
+        raise FileNotFoundError(path)
+
+    listed, (store, path) = [], place.store("file")
+    monkeypatch.setattr(RenamingFileSystem, "ls", ls)
+    store.publish(path, *sized(b"data"))
+    assert (place.read("file"), len(listed)) == (b"data", 1)
 
 
 @on("disk")

@@ -65,7 +65,7 @@ class GenericStore(RemoteStore):
         staged, old = staged_path(path), self._request("write", path, lambda: self._info(path))
         if old and old["type"] == "directory":  # a rename would move the file into it
             raise IsADirectoryError(f"{self.describe(path)} is a directory. Name a file.")
-        leftovers = Leftovers(self, path)
+        leftovers = Leftovers(self, path, self._glance)
 
         def stage_and_rename() -> bool | None:
             self._stream(staged, size, content)  # again, as a rename without a reply may be done
@@ -226,6 +226,12 @@ class GenericStore(RemoteStore):
     def _unstored(self, path: str) -> TransientError:
         reason = "the store reported no error, but does not hold the file as it was sent"
         return TransientError(f"Could not write {self.describe(path)}: {reason}.")
+
+    def _glance(self, directory: str) -> list[str]:
+        """A listing that nothing rests on, so it is neither repeated nor confirmed."""
+        return list(
+            self._attempt("list", directory, lambda: self._use(lambda c: c.entries(directory)))
+        )
 
     def _info(self, path: str) -> dict[str, Any] | None:
         return self._use(lambda client: client.info(path))
