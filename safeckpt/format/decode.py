@@ -13,14 +13,14 @@ from torch.torch_version import TorchVersion
 from safeckpt.errors import CheckpointError, MismatchError, UnsupportedTypeError, warn
 from safeckpt.format import memory, subclasses
 from safeckpt.format.forms import Form, Unfit
-from safeckpt.format.tree import ATTRIBUTES, Parts, TreeDecoder, from_base64, whole_name
+from safeckpt.format.tree import ATTRIBUTES, Parts, TreeDecoder, from_base64, plain_form, whole_name
 from safeckpt.format.unpacking import Unpacker
 from safeckpt.torch_private.tensors import quantized
 
 #: Takes a CPU tensor and the device that it was saved from, and puts it where it is wanted.
 Place = Callable[[torch.Tensor, torch.device], torch.Tensor]
-#: What becomes of an instance: its class must be there; it is plain values, with a warning, if its
-#: class is not; or it is plain values in any case.
+#: What becomes of an instance: its class must be there; in a model's weights, it is plain values,
+#: with a warning, if its class is not; or it is plain values in any case.
 Classes = Literal["needed", "wanted", "unused"]
 
 # A table, because `getattr(torch, name)` would import whatever a manifest names.
@@ -55,8 +55,6 @@ class StateDecoder(TreeDecoder):
         super().__init__(where)
         #: Where the tensors inside instances go, if not with the others: nobody moves them later.
         self.place_inside: Place | None = None
-        #: The classes whose instances came back as plain values.
-        self.made_plain: dict[str, None] = {}
         self._classes = classes
         self._builders: dict[tuple[str, str], Callable[[Parts], Any] | None] = {}
         self._columns: set[str] = set()
@@ -110,6 +108,8 @@ class StateDecoder(TreeDecoder):
 
     def instance(self, content: Any) -> Any:
         kind = content["kind"]
+        if self._classes == "wanted" and not self.depth and kind in ("namedtuple", "dataclass"):
+            return plain_form(kind, self.parts(content))  # the state dict, which will be walked
         if kind not in ("tensor", "shard"):
             build = self.builder(content["class"], kind)
             with self.inside():
@@ -137,6 +137,10 @@ class StateDecoder(TreeDecoder):
             self._made[key] = self._distributed(distribute, value) if distribute else value
         return self._made[key]
 
+    def dict_attributes(self, nodes: Any) -> dict[Any, Any]:
+        """In weights they are the modules' versions, which will be walked."""
+        return dict(self.plain({"dict": nodes})) if self._classes == "wanted" else self.pairs(nodes)
+
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
         before, self._place = self._place, self.place_inside or self._place
@@ -152,7 +156,6 @@ class StateDecoder(TreeDecoder):
         if (name, kind) not in self._builders:
             self._builders[name, kind] = self._find_builder(name, kind)
         if (build := self._builders[name, kind]) is None:
-            self.made_plain[name] = None
             return plain
 
         def built(parts: Parts) -> Any:

@@ -14,7 +14,7 @@ from safeckpt.errors import UnsupportedTypeError, warn
 from safeckpt.format import memory, packing, subclasses
 from safeckpt.format.forms import Form, Unfit
 from safeckpt.format.manifest import MAX_DIMENSIONS
-from safeckpt.format.shards import Box, Placement
+from safeckpt.format.shards import Box, Placement, whole
 from safeckpt.format.tree import (
     ATTRIBUTES,
     BOX,
@@ -197,10 +197,14 @@ class StateEncoder(TreeEncoder):
             return self._tensor(tensor, shard)
         first, self.version = len(self.uses), 2
         box = [[span.start, span.stop] for span in shard.box]
-        nodes = self.pairs({"local": shard.local, SHAPE: shard.shape, BOX: box})
+        if shard.box == whole(shard.shape):
+            node = self.node(shard.local)
+        else:
+            nodes = self.pairs({"local": shard.local, SHAPE: shard.shape, BOX: box})
+            node = {"instance": {"class": "DTensor", "kind": "shard", "parts": nodes}}
         self.uses[first:] = [(tensor, payload) for _, payload in self.uses[first:]]
         self.own_shards.update(payload.name for _, payload in self.uses[first:])
-        return {"instance": {"class": "DTensor", "kind": "shard", "parts": nodes}}
+        return node
 
     def _attributes(self, attributes: Parts) -> list[Any]:
         """Those that can be stored. The first release saved a tensor and dropped them all."""

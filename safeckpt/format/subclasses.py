@@ -71,26 +71,8 @@ def inner(parts: Parts) -> Parts:
     return {name: part for name, part in parts.items() if not name.startswith("~")}
 
 
-def difference(saved: torch.Tensor, live: torch.Tensor) -> str | None:
-    """Why a saved subclass would not be copied into a live tensor bit for bit."""
-    if is_built_in(saved):
-        return None
-    if type(saved) is not type(live):
-        return f"a {type(saved).__name__} in the checkpoint, a {type(live).__name__} now"
-    if not _is_wrapper(type(saved)):
-        return None
-    then, now = (
-        {name: (tuple(t.shape), t.dtype) for name, t in inner_tensors(each).items()}
-        for each in (saved, live)
-    )
-    for name in then | now:
-        if then.get(name) != now.get(name):
-            return f"its {name} is {then.get(name)} in the checkpoint, {now.get(name)} now"
-    return None
-
-
 def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
-    """Those of a wrapper subclass. None for any other tensor."""
+    """Those of a wrapper subclass. Any other tensor has none."""
     if is_built_in(tensor) or not _is_wrapper(type(tensor)):
         return {}
     return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}

@@ -187,6 +187,9 @@ class TreeDecoder:
         self.depth -= 1
         return values
 
+    def dict_attributes(self, nodes: Any) -> dict[Any, Any]:
+        return self.pairs(nodes)
+
     def _key(self, node: Any) -> Any:
         if type(node) is not dict:
             return node
@@ -283,7 +286,7 @@ def _ordered(encoder: TreeEncoder, value: "OrderedDict[Any, Any]") -> Any:
 
 def _unordered(decoder: TreeDecoder, content: Any) -> Any:
     value = OrderedDict(decoder.pairs(content["items"]))
-    for name, item in decoder.pairs(content.get("attributes", ())).items():
+    for name, item in decoder.dict_attributes(content.get("attributes", ())).items():
         if callable(item) and hasattr(OrderedDict, name):
             raise ValueError("an attribute in place of a method")
         vars(value)[name] = item

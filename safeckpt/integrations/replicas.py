@@ -50,7 +50,8 @@ class _CheckedSave:
 
     def _digests(self) -> Digests:
         encoder = StateEncoder(Unsharder(None))
-        encoder.encode(dict(self._trainer.lightning_module.named_parameters()), "parameters")
+        named = self._trainer.lightning_module.named_parameters()
+        encoder.encode({name: each.detach() for name, each in named}, "parameters")  # no attributes
         hash_all(encoder.payloads.values(), LocalStore.threads)
         return {name: (p.dtype, p.shape, p.digests) for name, p in encoder.payloads.items()}
 

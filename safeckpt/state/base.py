@@ -9,6 +9,7 @@ import torch
 
 from safeckpt.format import subclasses
 from safeckpt.format.forms import as_plain
+from safeckpt.state.copies import subclass_difference
 from safeckpt.state.gradients import Gradients
 
 T = TypeVar("T")
@@ -132,7 +133,7 @@ def misfit(saved: Any, live: torch.Tensor) -> str | None:
     """Why a saved value cannot be copied into a live tensor as it is."""
     if not isinstance(saved, torch.Tensor):
         return f"a {type(saved).__name__} in the checkpoint, a tensor now"
-    if reason := subclasses.difference(saved, live):
+    if reason := subclass_difference(saved, live):
         return reason
     if saved.shape != live.shape:
         return f"shape {tuple(saved.shape)} in the checkpoint, {tuple(live.shape)} now"

@@ -12,7 +12,10 @@ from torch.nn.parameter import is_lazy
 from safeckpt.errors import UnsupportedTypeError
 from safeckpt.format.encode import StateEncoder
 from safeckpt.format.forms import as_plain, taken_apart
+from safeckpt.format.subclasses import inner_tensors, is_built_in
 from safeckpt.format.tree import MAX_DEPTH, plain_form
+from safeckpt.state.dtensor import is_dtensor
+from safeckpt.torch_private.dtensor import local
 from safeckpt.torch_private.tensors import attributes_of
 
 _SMALL_BYTES = 1 << 20
@@ -129,6 +132,29 @@ def restored_instance(live: Any, saved: Any, merge: Callable[[Any, Any], Any]) -
     if kind == "reduced" or (before := taken_apart(live)) is None:
         return saved
     return form.builder(kind)({k: merge(before[2].get(k), part) for k, part in parts.items()})
+
+
+def subclass_difference(saved: Any, live: Any) -> str | None:
+    """Why a saved tensor subclass would not be copied into a live tensor bit for bit."""
+    if type(saved) is torch.Tensor:
+        return None
+    if is_dtensor(saved) and is_dtensor(live):
+        saved, live = local(saved), local(live)
+    if is_built_in(saved):
+        return None
+    if type(saved) is not type(live):
+        return f"a {type(saved).__name__} in the checkpoint, a {type(live).__name__} now"
+    found = differences(_build_of(saved), _build_of(live)) if inner_tensors(saved) else []
+    return f"its {found[0][1]}" if found else None
+
+
+def _build_of(tensor: Any) -> dict[str, Any]:
+    """All about a wrapper subclass but its values and its device."""
+    settings = [
+        each for each in leaves(tensor.__tensor_flatten__()[1]) if type(each) is not torch.device
+    ]
+    forms = {name: (tuple(t.shape), t.dtype) for name, t in inner_tensors(tensor).items()}
+    return forms | {"settings": settings}
 
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "absent"})()

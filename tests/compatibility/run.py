@@ -1,6 +1,6 @@
 """The runs that the stored checkpoints come from. Their arithmetic is exact on any machine.
 
-``python -m tests.compatibility.run DIRECTORY`` writes the checkpoints of a new format version, and
+``python -m tests.compatibility.run DIRECTORY`` wrote the checkpoints of format version 1, and
 under ``torchrun --nproc-per-node 2`` its sharded one. Those that are here are never written again.
 """
 

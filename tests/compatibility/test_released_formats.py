@@ -1,5 +1,6 @@
 """What a release wrote opens, whole, in every later one."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -8,13 +9,24 @@ import pytest
 import torch
 
 import safeckpt
-from tests.compatibility import run
+from safeckpt.format.manifest import FORMAT_VERSION
+from tests.compatibility import run, typed
+from tests.distributed.launcher import Launcher
 from tests.format.support import assert_identical
 
 
-@pytest.fixture(params=[1])
-def stored(request, tmp_path):
-    return shutil.copytree(Path(__file__).parent / f"v{request.param}", tmp_path / "copy")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "v1", tmp_path / "copy")
+
+
+@pytest.fixture
+def stored_v2(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "v2", tmp_path / "copy")
+
+
+def test_every_version_has_its_checkpoints():
+    assert (Path(__file__).parent / f"v{FORMAT_VERSION}").is_dir()
 
 
 def test_a_stored_run_goes_on_to_the_same_end(stored):
@@ -34,3 +46,19 @@ def test_stored_shards_restore_into_one_process(stored):
     manager.restore().verify()
     assert_identical(model.state_dict(), run.linear().state_dict())
     assert manager.extra == {"rank": 0}
+
+
+def test_a_stored_run_with_instances_goes_on_to_the_same_end(stored_v2):
+    safeckpt.open_checkpoint(stored_v2 / "root", typed.STOP).verify()
+    assert typed.train(stored_v2 / "root") == json.loads((stored_v2 / "ending.json").read_text())
+    progress = safeckpt.open_checkpoint(stored_v2 / "root").load("extra")["progress"]
+    assert progress.history[-3:] == [0, 12, 24]
+
+
+def test_a_stored_file_has_its_instances_and_packed_containers(stored_v2):
+    assert_identical(safeckpt.load(stored_v2 / "values.safetensors"), typed.values())
+
+
+def test_stored_shards_of_a_subclass_restore_on_as_many_ranks(stored_v2):
+    with contextlib.closing(Launcher()) as launcher:
+        assert launcher.run(2, typed.shards, stored_v2 / "sharded") == [[1], [2]]

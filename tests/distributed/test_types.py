@@ -87,6 +87,11 @@ def resize(root):
     with pytest.raises(safeckpt.MismatchError, match="as many ranks"):
         ckpt.restore()
     assert ckpt.restore(skip=["optimizer"]).step == 4
+    ckpt.close()
+    train(root / "alone", "AdamW8bit", 0, 1)  # one rank's shard is the whole, which anyone can read
+    state = safeckpt.open_checkpoint(root / "alone").load("optimizer")["state"]
+    assert state["model.0.weight"]["exp_avg"].codes.shape == (256, 64)
+    assert train(root / "alone", "AdamW8bit", 1, 2) == train(root / "straight", "AdamW8bit", 0, 2)
 
 
 def test_a_resume_is_exact_and_only_subclasses_need_the_same_ranks(run, tmp_path):

@@ -172,3 +172,17 @@ def test_a_packed_list_cannot_be_longer_than_its_bytes(forge):
     forge(forger.object["state"]["packed"])
     with pytest.raises(safeckpt.CorruptCheckpointError):
         safeckpt.load(forger.file())
+
+
+def test_load_weights_runs_no_code_of_an_instance_in_any_place():
+    model = torch.nn.BatchNorm1d(1)
+    forger = Forger({"model": model.state_dict()})
+    traps.CALLS.clear()
+    for parent, key in [(forger.object, "state"), *places(forger.object["state"])]:
+        original = parent[key]
+        for name, kind in (("Record", "dataclass"), ("Pair", "namedtuple"), ("Table", "dataclass")):
+            parent[key] = instance(f"tests.format.traps.{name}", kind, x=1)
+            with contextlib.suppress(safeckpt.CheckpointError):
+                safeckpt.load_weights(model, forger.file(), strict=False)
+            assert traps.CALLS == [], forger.object["state"]
+        parent[key] = original

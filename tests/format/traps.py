@@ -1,6 +1,6 @@
 """Classes that nobody registered, and that note every call which a hostile file could cause."""
 
-import collections
+import collections.abc
 import dataclasses
 import enum
 import types
@@ -37,6 +37,13 @@ class Record:
 @_trapped
 class Pair(collections.namedtuple("Pair", "x")):
     __new__ = _noting("Pair.__new__")
+
+
+@collections.abc.Mapping.register
+@_trapped
+@dataclasses.dataclass
+class Table:
+    x: int
 
 
 def _with(name, method):

@@ -98,7 +98,8 @@ def test_the_guard_and_incremental_saves_see_inside_a_subclass(manager):
     ("live", "reason"),
     [
         (lambda: torch.ones(2, 3), "a Scaled in the checkpoint, a Tensor now"),
-        (lambda: Scaled(torch.ones(2, 3, dtype=torch.int8), torch.ones(1)), r"its scale is \(\(2,"),
+        (lambda: Scaled(torch.ones(2, 3, dtype=torch.int8), torch.ones(1)), r"its scale: \(\(2,"),
+        (lambda: marked(scaled(), bits=4), r"its settings: \[8\] in the checkpoint, \[4\] now"),
     ],
 )
 def test_a_subclass_is_not_converted_in_silence(manager, live, reason):

@@ -120,6 +120,8 @@ class ContainerAdapter(Adapter[Any]):
             if merged is live and isinstance(live, dict | list):
                 self._fill(live, saved, done)
             return merged
+        if type(live) is not list and _is_flat(saved):
+            return saved
         if isinstance(saved, dict | list):
             live = live if type(live) is type(saved) else copy.copy(saved)
             self._fill(live, saved, done)
