@@ -1,12 +1,14 @@
 """Single files: what replaces ``torch.save`` and ``torch.load``."""
 
 import os
+from collections.abc import Iterable
 from typing import IO, Any
 
 from torch import nn
 
 from safeckpt.catalog import read_from
 from safeckpt.checkpoint import Checkpoint, locate
+from safeckpt.engine.arguments import skipped_names
 from safeckpt.format import single
 from safeckpt.format.encode import StateEncoder
 from safeckpt.format.foreign import read_foreign
@@ -16,7 +18,13 @@ from safeckpt.format.streams import NextSave
 from safeckpt.format.values import mapped, read_objects
 from safeckpt.progress import progress_bar
 from safeckpt.state.dtensor import Unsharder
-from safeckpt.state.modules.weights import apply_weights, find_weights, mappings, read_weights
+from safeckpt.state.modules.weights import (
+    Weights,
+    apply_weights,
+    find_weights,
+    mappings,
+    read_weights,
+)
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Source, Store, split
 from safeckpt.storage.local import LocalStore
@@ -101,24 +109,27 @@ def load_weights(
     *,
     name: str = "model",
     strict: bool = True,
+    skip: str | Iterable[str] = (),
     storage_options: Options = None,
 ) -> IncompatibleKeys:
     """Load one model's weights from a root, a checkpoint or a file, whatever wraps either side.
 
+    ``skip`` names, with globs, the parts of the model that stay as they are.
     Returns the missing and the unexpected keys, as ``load_state_dict`` does.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_weights takes a module first, not a {type(model).__name__}.")
     store, path = _open(source, storage_options)
     if isinstance(store, Store) and _is_directory(store, path):
-        state, named = read_from(store, path, "latest", lambda s: read_weights(s, name, model))
+        weights = read_from(store, path, "latest", lambda s: read_weights(s, name, model))
     elif single.is_ours(store, path):
-        state, named = read_weights(single.StoredFile(store, path), name, model)
+        weights = read_weights(single.StoredFile(store, path), name, model)
     else:
-        state, named = find_weights(read_foreign(store, path, "cpu", True), name, mappings)
+        weights = Weights(*find_weights(read_foreign(store, path, "cpu", True), name, mappings))
     if isinstance(store, NextSave):
         store.pass_over()
-    return apply_weights(model, state, store.describe(path), name, named=named, strict=strict)
+    where, skipped = store.describe(path), skipped_names(skip)
+    return apply_weights(model, weights, where, name, strict=strict, skip=skipped)
 
 
 def _is_directory(store: Store, path: str) -> bool:

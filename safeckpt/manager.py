@@ -74,6 +74,7 @@ class CheckpointManager:
         background: bool = False,
         incremental: bool = False,
         allow_nonfinite: bool = False,
+        save_frozen: bool = True,
         signals: str | int | Iterable[str | int] | None = "auto",
         storage_options: Options = None,
         process_group: Any = None,
@@ -92,7 +93,10 @@ class CheckpointManager:
             mode=mode,
         )
         arguments.check_flags(
-            background=background, incremental=incremental, allow_nonfinite=allow_nonfinite
+            background=background,
+            incremental=incremental,
+            allow_nonfinite=allow_nonfinite,
+            save_frozen=save_frozen,
         )
         slots = dict(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler)  # noqa: C408
         engine = self._checkpointer = Checkpointer(
@@ -103,6 +107,7 @@ class CheckpointManager:
             retention=retention,
             incremental=incremental,
             allow_nonfinite=allow_nonfinite,
+            save_frozen=save_frozen,
             storage_options=storage_options,
             process_group=process_group,
             progress=progress,

@@ -16,6 +16,7 @@ from safeckpt.cli.sources import Place
 from safeckpt.errors import UnsupportedTypeError, bullets, warn
 from safeckpt.format import memory, subclasses
 from safeckpt.format.encode import TensorPayload
+from safeckpt.format.left_out import warn_of_left_out
 from safeckpt.format.single import VALUE
 from safeckpt.format.stored import Stored, View
 from safeckpt.format.tree import BOX, SHAPE, Member, references
@@ -30,6 +31,9 @@ _PIECE_BYTES = 1 << 20
 
 def write_weights(contents: Contents, name: str | None, out: Place) -> None:
     state = contents.part(name)
+    if contents.checkpoint:
+        chosen = [key for key, value in contents.tree.items() if value is state]
+        warn_of_left_out(View(contents.checkpoint), chosen)
     if not isinstance(state, Mapping) or not state:
         raise UnsupportedTypeError(
             f"Found no state dict in {contents.location}. Pick one with --name, or export to .pt."

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Literal, NamedTuple, cast
 
 from safeckpt.catalog import Catalog, parse_which
@@ -76,6 +77,7 @@ class Checkpointer:
         retention: Retention | None = None,
         incremental: bool = False,
         allow_nonfinite: bool = False,
+        save_frozen: bool = True,
         storage_options: Options = None,
         process_group: Any = None,
         progress: bool | None = None,
@@ -86,7 +88,10 @@ class Checkpointer:
         self._config, self._progress = config or Config(None, ()), progress
         self._config_tree = TreeEncoder().encode(self._config.data, "config")
         group = self.group = join(process_group)
-        self.registry = group.everywhere("construction", lambda: Registry(objects, group.ranks))
+        self.registry = group.everywhere(
+            "construction", lambda: Registry(objects, group.ranks, save_frozen=save_frozen)
+        )
+        self.registry.review_frozen(partial(group.agree, "construction"), just_built=True)
         #: The run's step count. It is saved and restored.
         self.step = 0
         me = weakref.ref(self)  # a loader may outlive this, and must not keep its lock
@@ -123,6 +128,7 @@ class Checkpointer:
                 progress=self._progress if group.rank == 0 else False,
             )
 
+        group.everywhere("restore()", self.registry.before_restore)
         request = parse_which(which)
         source = self.root if request is not None else self._elsewhere(which)
         group.from_first("restore()", writer.start)
@@ -140,11 +146,13 @@ class Checkpointer:
             stored, restore = found
         writer.learn(catalog)
         stored.read_ahead.clear()
-        group.everywhere("restore()", restore.warn)  # now, in case warnings are errors
+        restore.verify_frozen(partial(group.agree, "restore()"))
         store = cast(Store, stored.source)
         checkpoint = Checkpoint(store, stored)
         step = self.step if "global_step" in skipped else checkpoint.step
         is_own = writer.owns(Root(store, split(stored.path)[0]))
+        # Now, in case warnings are errors.
+        group.everywhere("restore()", lambda: restore.warn(is_own=is_own))
         return Reading(checkpoint, restore, step, stored if is_own else None)
 
     def apply(self, reading: Reading) -> None:
@@ -230,6 +238,8 @@ class Checkpointer:
             return snapshot, facts
 
         snapshot, facts = self.group.everywhere("save()", capture)
+        if self.registry.review_frozen(partial(self.group.agree, "save()")):
+            snapshot = self.group.everywhere("save()", lambda: self.snapshot(stopping=stopping))
         agreed = self.group.agree("save()", lambda: arguments.step_number(self.step), _one_step)
         self._restored_at = None
         return Capture(snapshot, agreed, facts, started)

@@ -9,6 +9,7 @@ from safeckpt.errors import CheckpointNotFoundError, MismatchError
 from safeckpt.format import shards
 from safeckpt.format.decode import Classes, Place, StateDecoder, on_cpu
 from safeckpt.format.fetch import fetch
+from safeckpt.format.left_out import warn_of_left_out
 from safeckpt.format.stored import View
 from safeckpt.format.tree import references
 
@@ -43,6 +44,7 @@ def read_objects(
             f"{view.stored.location} has no object {name!r}. It has: {', '.join(view.objects)}."
         )
     names = view.with_members(view.objects if name is None else [name])
+    warn_of_left_out(view, names)
     nodes = {each: view.objects[each].state for each in names}
     decoder = decoder_for(view, nodes.values(), {}, None, classes)
     values = decoder.members = {}

@@ -26,7 +26,7 @@ from safeckpt.imported import imported_types
 from safeckpt.integrations.replicas import ReplicaCheck
 from safeckpt.integrations.retyping import restore_types, strip_types
 from safeckpt.state.dtensor import Unsharder
-from safeckpt.state.guard import check_finite
+from safeckpt.state.guard import Guard
 from safeckpt.state.omega import literal_config
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Store, join
@@ -109,7 +109,7 @@ class SafeCheckpointIO(CheckpointIO):
             ) from None
         if not self._allow_nonfinite:
             # Not the callbacks' state, where a best score starts out infinite.
-            check_finite(
+            Guard().check(
                 (name, payload.tensor, _must_be_finite(name, payload.tensor))
                 for name, payload in encoder.payloads.items()
                 if name.startswith(("state_dict/", "optimizer_states/"))

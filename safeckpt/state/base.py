@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
@@ -11,6 +12,8 @@ from safeckpt.format import subclasses
 from safeckpt.format.forms import as_plain
 from safeckpt.state.copies import subclass_difference
 from safeckpt.state.gradients import Gradients
+from safeckpt.state.guard import Guard
+from safeckpt.state.selection import Selection
 
 T = TypeVar("T")
 Action = Callable[[], None]
@@ -31,6 +34,8 @@ class Captured:
     refuse: Literal["nothing", "nan", "nonfinite"] = "nothing"
     #: By id, the tensors here that are parameters, and whether each is trainable.
     parameters: dict[int, bool] = field(default_factory=dict)
+    #: By id, the tensors here whose bits are not numbers of their dtype.
+    packed: set[int] = field(default_factory=set)
     #: Higher if a release that reads only older versions would misread this state.
     format_version: int = 1
 
@@ -46,6 +51,12 @@ class Shared:
     tensors: Callable[[], Iterable[torch.Tensor]]
     #: The global ranks that save together, or None for this process alone.
     ranks: list[int] | None = None
+    save_frozen: bool = True
+    #: The ids of the tensors that the registered optimizers hold.
+    optimized: Callable[[], set[int]] = set
+    #: While the manager is being built, each module's parameters, to spare a second walk.
+    just_found: dict[str, Any] = field(default_factory=dict)
+    guard: Guard = field(default_factory=Guard)
 
 
 @dataclass
@@ -59,9 +70,17 @@ class Restoring:
     per_rank: frozenset[str] = frozenset()
     resized: bool = False  # the number of ranks has changed
     skipped: frozenset[str] = frozenset()
+    selection: Selection = field(default_factory=Selection)
+    #: For each tensor that is skipped inside a module, whether it would have loaded.
+    skipped_fits: dict[str, bool] = field(default_factory=dict)
+    #: Of each module, the frozen tensors that it must hold already.
+    expected: list[Any] = field(default_factory=list)
+    #: Takes back what a check has changed for the sake of later checks.
+    after_checks: ExitStack = field(default_factory=ExitStack)
     problems: list[str] = field(default_factory=list)
     overruled: list[str] = field(default_factory=list)  # the script's values that gave way
     notices: list[str] = field(default_factory=list)
+    afterwards: list[str] = field(default_factory=list)  # notices that only applying can find
     #: The saved index of each of an optimizer's groups, by id of their list, which a proxy shares.
     group_order: dict[int, list[int]] = field(default_factory=dict)
 
@@ -91,6 +110,9 @@ class Adapter(ABC, Generic[T]):
     def minds_being_asked(self) -> bool:
         """Whether ``capture`` cannot help changing the object now, so that no rehearsal may."""
         return False
+
+    def before_restore(self) -> None:
+        """Called at each ``restore()``, whether or not there is a checkpoint."""
 
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
         """The tensors that an optimizer may hold, by the names that its state goes under."""

@@ -80,6 +80,23 @@ def _box(live: Any) -> shards.Box:
     return held[1]
 
 
+def local_block(tensor: Any) -> tuple[torch.Tensor, shards.Box] | None:
+    """This rank's shard and where it lies, if the placements are plain shards or replicas."""
+    held = _held(tensor)
+    return held and (private.local(tensor), held[1])
+
+
+def gathered(mine: Any, tensors: Iterable[Any]) -> list[Any]:
+    """The values of the ranks in these tensors' meshes, all of which must call this."""
+    values = [mine]
+    for mesh in dict.fromkeys(tensor.device_mesh for tensor in tensors if is_dtensor(tensor)):
+        for axis in range(mesh.ndim):
+            found: list[Any] = [None] * mesh.size(axis)
+            torch.distributed.all_gather_object(found, values, mesh.get_group(axis))
+            values = list({repr(each): each for some in found for each in some}.values())
+    return values
+
+
 class Unsharder:
     """Gives the encoder this rank's part of a DTensor, or the reason to refuse it."""
 

@@ -1,6 +1,7 @@
 """Which adapter an object gets."""
 
 import random
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -122,7 +123,7 @@ def classify(name: str, value: Any, found: dict[str, tuple[type[Adapter[Any]], A
     value = _innermost(value)
     if kind := _adapter_type(name, value):
         found[name] = kind, value
-    elif isinstance(value, dict | list):
+    elif isinstance(value, dict | list | deque):
         found[name] = ContainerAdapter, value
         for member in members(value, name):
             classify(*member, found)

@@ -8,7 +8,9 @@ import torch
 
 from safeckpt import rng
 from safeckpt.format.encode import StateEncoder
+from safeckpt.interrupts import uninterrupted
 from safeckpt.state.base import Action, Adapter, Shared
+from safeckpt.state.checksum import Agree, Parts, combine
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.gradients import Gradients
 from safeckpt.state.kinds import classify, members
@@ -35,12 +37,16 @@ def _turn(kind: str) -> int:
 
 
 class Registry:
-    def __init__(self, objects: Mapping[str, Any], ranks: list[int] | None) -> None:
+    def __init__(
+        self, objects: Mapping[str, Any], ranks: list[int] | None, *, save_frozen: bool = True
+    ) -> None:
         """``ranks`` are the global ranks that save together, or None for this process alone."""
         self.ranks = ranks
         self.gradients = Gradients()
         me = weakref.proxy(self)  # no cycle, so that a dropped manager frees its objects at once
         shared = Shared(self.gradients, lambda: me._parameters(), lambda: me._tensors(), ranks)
+        shared.save_frozen, shared.optimized = save_frozen, lambda: me._optimized()
+        self.guard, self._save_frozen = shared.guard, save_frozen
         self.extra = ExtraAdapter("extra", {}, shared)
         self.adapters: dict[str, Adapter[Any]] = {}
         found: dict[str, tuple[type[Adapter[Any]], Any]] = {}
@@ -58,6 +64,7 @@ class Registry:
             if isinstance(adapter, ContainerAdapter):
                 adapter.members = dict(members(value, name))
                 StateEncoder(Unsharder(ranks)).encode(adapter.capture().state, name)
+        shared.just_found.clear()
         adapters = [*self.adapters.values(), self.extra, GlobalRandomAdapter("rng", None, shared)]
         self.adapters = {a.name: a for a in sorted(adapters, key=lambda a: _turn(a.kind))}
         self._undo: list[Action] = []
@@ -72,6 +79,34 @@ class Registry:
 
     def _parameters(self) -> dict[str, torch.Tensor]:
         return {k: v for adapter in self.adapters.values() for k, v in adapter.parameters()}
+
+    def _optimized(self) -> set[int]:
+        groups = [g for each in self.of(OptimizerAdapter) for g in each.target.param_groups]
+        return {id(tensor) for group in groups for tensor in group["params"]}
+
+    def before_restore(self) -> None:
+        for adapter in self.adapters.values():
+            adapter.before_restore()
+
+    def review_frozen(self, agree: Agree, *, just_built: bool = False) -> bool:
+        """On every rank: settle what captures leave out. Returns whether that has changed."""
+        if self._save_frozen:
+            return False
+        modules = self.of(ModuleAdapter)
+
+        def work() -> dict[str, Parts]:
+            with uninterrupted():
+                return {each.name: each.unchanged(just_built=just_built) for each in modules}
+
+        agreed = agree(
+            work, lambda ranks: {k: combine([r.get(k, {}) for r in ranks]) for k in ranks[0]}
+        )
+        has_changed = False
+        for each in modules:
+            assert each.base
+            has_changed |= each.base.agreed != agreed.get(each.name, {})
+            each.base.agreed = agreed.get(each.name, {})
+        return has_changed
 
     def _tensors(self) -> Iterator[torch.Tensor]:
         yield from self._parameters().values()

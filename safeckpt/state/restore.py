@@ -9,6 +9,7 @@ import torch
 from safeckpt import rng
 from safeckpt.errors import CheckpointError, MismatchError, bullets, warn
 from safeckpt.format.decode import on_cpu
+from safeckpt.format.left_out import left_out
 from safeckpt.format.single import StoredFile
 from safeckpt.format.stored import Stored, View
 from safeckpt.format.tree import children
@@ -16,8 +17,13 @@ from safeckpt.format.values import Target, decoder_for, exists
 from safeckpt.interrupts import uninterrupted
 from safeckpt.state import dtensor
 from safeckpt.state.base import Action, Adapter, Restoring, Saved
+from safeckpt.state.checksum import Agree
 from safeckpt.state.config import Config
+from safeckpt.state.modules import frozen
+from safeckpt.state.modules.adapter import ModuleAdapter
+from safeckpt.state.modules.weights import stored_keys
 from safeckpt.state.registry import RESERVED, Registry
+from safeckpt.state.selection import Selection
 
 _UNCHANGED = "Nothing was changed."
 
@@ -61,7 +67,7 @@ class Restore:
             )
         saved_size, self._size = stored.summary.world_size, len(registry.ranks or [0])
         view = View(stored, rank % saved_size)
-        self._skipped = _skipped(registry, view, skip)
+        self._skipped, selection = _skipped(registry, view, skip)
         adapters = self._chosen(view)
         self._restoring = Restoring(
             new_hyperparameters,
@@ -69,20 +75,24 @@ class Restore:
             frozenset(stored.body.per_rank),
             resized=saved_size != self._size,
             skipped=frozenset(self._skipped),
+            selection=selection,
         )
         nodes = {a.name: (view.objects[a.name].state, view.objects[a.name].notes) for a in adapters}
         targets = self._targets(view, adapters, nodes) if dtensor.in_use() else {}
         decoder = decoder_for(view, map(list, nodes.values()), targets, progress)
         decoder.place_inside = self._place
         self._actions: list[tuple[Adapter[Any], Action]] = []
-        for adapter in adapters:
-            place = self._place if adapter.keeps_device else on_cpu
-            saved = Saved(*(decoder.decode(node, place) for node in nodes[adapter.name]))
-            for key, node in children(nodes[adapter.name][0]).items():
-                if key.endswith(adapter.device_keys):
-                    saved.state[key] = decoder.decode(node, self._place)
-            with uninterrupted(), self._blaming(adapter, _UNCHANGED):
-                self._actions.append((adapter, adapter.check(saved, self._restoring)))
+        with self._restoring.after_checks:
+            for adapter in adapters:
+                place = self._place if adapter.keeps_device else on_cpu
+                saved = Saved(*(decoder.decode(node, place) for node in nodes[adapter.name]))
+                for key, node in children(nodes[adapter.name][0]).items():
+                    if key.endswith(adapter.device_keys):
+                        saved.state[key] = decoder.decode(node, self._place)
+                if records := left_out(view, adapter.name):
+                    saved.state.update(records)
+                with uninterrupted(), self._blaming(adapter, _UNCHANGED):
+                    self._actions.append((adapter, adapter.check(saved, self._restoring)))
         self._refuse(self._restoring.problems)
 
     def _chosen(self, view: View) -> list[Adapter[Any]]:
@@ -130,13 +140,28 @@ class Restore:
         except (CheckpointError, Warning, OSError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
+            remedy = "The checkpoint is whole: make that object load what its state_dict() gives."
+            if adapter.kind not in ("module", "tensor"):
+                remedy += f' If the run can do without its state, pass skip=["{adapter.name}"].'
             raise MismatchError(
                 f"{adapter.name} does not take its state from {self._where}: "
-                f"{type(error).__name__}: {error}\n"
-                f'Pass skip=["{adapter.name}"] to leave it as it is. {outcome}'
+                f"{type(error).__name__}: {error}\n{remedy} {outcome}"
             ) from error
 
-    def warn(self) -> None:
+    def verify_frozen(self, agree: Agree) -> None:
+        """On every rank. Raises unless the modules hold what the checkpoint left out."""
+        frozen.verify(self._restoring.expected, agree, self._where)
+
+    def warn(self, *, is_own: bool) -> None:
+        """``is_own`` says that the checkpoint is from the manager's own root."""
+        fits = self._restoring.skipped_fits
+        for pattern, names in self._restoring.selection.matches.items() if is_own else ():
+            if (found := [fits[name] for name in names if name in fits]) and all(found):
+                warn(
+                    f"skip has {pattern!r}, whose tensors in this run's own checkpoint fit. Left "
+                    "in the script, it resets them at every resume. To skip them only once:\n"
+                    f"  ckpt.restore() or ckpt.restore(other_root, skip=[{pattern!r}])"
+                )
         for notice in self._restoring.notices:
             warn(notice)
         if overruled := self._restoring.overruled:
@@ -149,6 +174,7 @@ class Restore:
     @_trainable()
     def apply(self) -> None:
         self._registry.forget_replay()
+        self._registry.guard.restored()
         # Users' own objects first: theirs is the only state that could not be checked.
         self._actions.sort(key=lambda pair: pair[0].kind != "stateful")
         done: list[str] = []
@@ -159,17 +185,27 @@ class Restore:
                 with self._blaming(adapter, outcome if done else "Nothing else was changed."):
                     action()
                 done.append(adapter.name)
+        for notice in self._restoring.afterwards:
+            warn(notice)
 
 
-def _skipped(registry: Registry, view: View, skip: Collection[str]) -> set[str]:
-    """The objects that ``skip`` names, with those inside them."""
+def _skipped(registry: Registry, view: View, skip: Collection[str]) -> tuple[set[str], Selection]:
+    """The objects that ``skip`` names, with those inside them; and the tensors that it names."""
     known = [*registry.adapters, *view.objects, *RESERVED]
-    if unknown := [name for name in skip if name not in known]:
+    whole, selection = [name for name in skip if name in known], Selection()
+    if inside := [str(name) for name in skip if name not in known]:
+        with uninterrupted():
+            live = {k: v for a in registry.of(ModuleAdapter) for k, v in a.identities().items()}
+        modules = (name for name, item in view.objects.items() if item.kind == "module")
+        stored = [f"{name}.{key}" for name in modules for key in stored_keys(view, name)]
+        selection = Selection(inside, live, stored)
+    if unknown := [name for name, found in selection.matches.items() if not found]:
         raise MismatchError(
             f"skip names {unknown[0]!r}, which neither the manager nor the checkpoint has. "
-            f"They have: {', '.join(dict.fromkeys(known))}. {_UNCHANGED}"
+            f"They have: {', '.join(dict.fromkeys(known))}. A name may go on into a module, with "
+            f"the keys of its state dict. {_UNCHANGED}"
         )
-    skipped = {*skip, *view.with_members(name for name in skip if name in view.objects)}
-    for name in skip:
+    skipped = {*whole, *view.with_members(name for name in whole if name in view.objects)}
+    for name in whole:
         skipped.update(getattr(registry.adapters.get(name), "members", ()))
-    return skipped
+    return skipped, selection

@@ -8,7 +8,7 @@ from safeckpt.format.manifest import StoredObject
 from safeckpt.state.base import Captured
 from safeckpt.state.copies import leaves
 from safeckpt.state.dtensor import Unsharder, has_subclass_shards
-from safeckpt.state.guard import check_finite
+from safeckpt.state.guard import Guard
 from safeckpt.state.objects.generators import GeneratorAdapter
 from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.registry import Registry
@@ -16,6 +16,7 @@ from safeckpt.state.registry import Registry
 
 @dataclass
 class Snapshot:
+    guard: Guard
     objects: dict[str, StoredObject] = field(default_factory=dict)
     payloads: dict[str, TensorPayload] = field(default_factory=dict)
     #: For each payload, the first object that holds it.
@@ -31,7 +32,7 @@ class Snapshot:
     format_version: int = 1
 
     def check_finite(self) -> None:
-        check_finite((k, self.payloads[k].tensor, strict) for k, strict in self.guarded.items())
+        self.guard.check((k, self.payloads[k].tensor, v) for k, v in self.guarded.items())
 
 
 def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = False) -> Snapshot:
@@ -49,7 +50,9 @@ def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = F
 
     unsharder = Unsharder(registry.ranks)
     encoder = StateEncoder(unsharder)
-    snapshot = Snapshot(payloads=encoder.payloads, optimizer_steps=registry.gradients.steps)
+    snapshot = Snapshot(
+        registry.guard, payloads=encoder.payloads, optimizer_steps=registry.gradients.steps
+    )
     for name, each in captured.items():
         kind = registry.adapters[name].kind
         # A low-bit optimizer goes by the size of a shard, so a moment may be plain on some ranks.
@@ -83,6 +86,8 @@ def _note_uses(
         trainable = captured.parameters.get(id(value))
         if trainable is not None and payload.name not in encoder.own_shards:
             parameters[payload.name] = trainable or parameters.get(payload.name, False)
+        if id(value) in captured.packed:
+            continue
         if trainable is not None or refuse == "nonfinite":
             guarded[payload.name] = True
         elif refuse == "nan":

@@ -26,15 +26,18 @@ METADATA = "_metadata"
 parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]]
 buffers: Callable[[nn.Module], dict[str, torch.Tensor | None]]
 children: Callable[[nn.Module], dict[str, nn.Module | None]]
-_MEMBERS = ("_parameters", "_buffers", "_modules")
-parameters, buffers, children = map(operator.attrgetter, _MEMBERS)
+#: The names of those buffers that a state dict leaves out.
+non_persistent: Callable[[nn.Module], set[str]]
+_MEMBERS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+parameters, buffers, children, non_persistent = map(operator.attrgetter, _MEMBERS)
 
 #: The wrappers of ``torch.compile`` and of activation checkpointing, and their child's name.
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "ActivationWrapper": "_checkpoint_wrapped_module"}
 PRIVATE_WRAPPER_KEYS = {*_WRAPPERS.values(), "_fsdp_wrapped_module"}
 
+_SAVING = ("state_dict", "_save_to_state_dict")
 _METHODS = (
-    *("state_dict", "_save_to_state_dict", "get_extra_state"),
+    *(*_SAVING, "get_extra_state"),
     *("load_state_dict", "_load_from_state_dict", "set_extra_state"),
 )
 _HOOKS = (
@@ -72,6 +75,21 @@ def is_ordinary(module: nn.Module) -> bool:
         if any(map(vars(each).get, (*_HOOKS, *_METHODS))):
             return False
     return all(getattr(k, name) is getattr(nn.Module, name) for k in kinds for name in _METHODS)
+
+
+def saves_otherwise(kind: type) -> bool:
+    """Whether a class has its own way to make a state dict."""
+    return any(getattr(kind, name, None) is not getattr(nn.Module, name, None) for name in _SAVING)
+
+
+def is_patched_to_save(module: nn.Module) -> bool:
+    """Whether one module has been given such a way, by a hook or in place of the method."""
+    held = vars(module)
+    return "state_dict" in held or bool(held.get("_state_dict_hooks", True))
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return any(vars(module).get(name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
 
 
 def has_loading_logic(module: nn.Module) -> bool:

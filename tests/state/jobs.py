@@ -100,9 +100,9 @@ class Job:
         self._root, self._saves, self._source = root, saves, source
         self.resumed = source is not None
 
-    def start(self, **objects):
+    def start(self, save_frozen=True, **objects):
         self._objects = objects
-        self.ckpt = safeckpt.CheckpointManager(self._root, objects=objects)
+        self.ckpt = safeckpt.CheckpointManager(self._root, objects=objects, save_frozen=save_frozen)
         if self.resumed:
             self.ckpt.restore(self._source)
         return self.ckpt

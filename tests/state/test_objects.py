@@ -2,7 +2,7 @@
 
 import random
 from argparse import Namespace
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from pathlib import Path
 
 import numpy as np
@@ -289,11 +289,12 @@ def test_a_module_may_leave_its_frozen_base_out_of_its_state_dict(manager):
     assert (bits(second[0]), bits(second[3])) == (base, bits(first[3]))
 
 
-def test_a_key_that_a_module_writes_and_does_not_read_is_not_dropped_in_silence(manager):
-    class Forgetful(nn.Linear):
-        def state_dict(self):
-            return {**super().state_dict(), "count": 3}
-
-    manager(model=Forgetful(1, 1)).save()
-    with pytest.raises(MismatchError, match="does not read count"):
-        manager(model=Forgetful(1, 1)).restore()
+def test_a_deque_keeps_its_own_maxlen_and_says_what_that_costs(manager):
+    manager(objects={"recent": deque(range(5), maxlen=5)}).save()
+    longer, shorter = deque([9], maxlen=8), deque(maxlen=2)
+    manager(objects={"recent": longer}).restore()
+    with pytest.warns(safeckpt.CheckpointWarning, match="5 items in the checkpoint"):
+        manager(objects={"recent": shorter}).restore()
+    assert (list(longer), longer.maxlen, list(shorter)) == ([0, 1, 2, 3, 4], 8, [3, 4])
+    with pytest.raises(MismatchError, match="a deque in the checkpoint, a list now"):
+        manager(objects={"recent": []}).restore()

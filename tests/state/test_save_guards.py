@@ -73,6 +73,68 @@ def test_a_nan_in_a_sparse_buffer_is_found(manager):
         manager(model=model).save()
 
 
+def marked():
+    model = mlp()
+    model.register_buffer("unmeasured", torch.full((3,), NAN))
+    for name, size in (("mask", 4), ("large_mask", 2000)):
+        mask = torch.full((size, size), -INF).triu(1)
+        model.register_parameter(name, nn.Parameter(mask, requires_grad=False))
+    model.transitions = nn.Parameter(torch.tensor([[0.5, -INF], [0.1, 0.2]]))
+    return model
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_nan_or_an_infinity_that_the_script_built_in_is_saved(manager, background):
+    model, bound = marked(), nn.Parameter(torch.tensor([INF, 1.0]), requires_grad=False)
+    ckpt = manager(model=model, objects={"bound": bound})
+    model.transitions.data -= 0.1
+    model.unmeasured = torch.tensor([NAN, 2.0, NAN])
+    (ckpt.async_save if background else ckpt.save)()
+    again = marked()
+    ckpt = manager(model=again, objects={"bound": bound})
+    ckpt.restore()
+    assert bits(again) == bits(model)
+    assert bits(ckpt.save().load("model")) == bits(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "at", "value"),
+    [
+        ("mask", 0, -INF),
+        ("mask", 1, INF),
+        ("mask", 1, NAN),
+        ("large_mask", -1, NAN),
+        ("transitions", 0, -INF),
+    ],
+)
+def test_a_new_dead_value_beside_built_in_ones_is_refused(manager, name, at, value):
+    model = marked()
+    ckpt = manager(model=model)
+    getattr(model, name).data.view(-1)[at] = value
+    with pytest.raises(NonFiniteError, match=f"model/{name}: 1 (NaN|infinite) of"):
+        ckpt.save()
+
+
+def test_a_built_in_nan_that_was_overwritten_comes_back_only_by_a_restore(manager):
+    model = marked()
+    ckpt = manager(model=model)
+    first = ckpt.save(1)
+    model.unmeasured[0] = 1
+    ckpt.save(2)
+    model.unmeasured[0] = NAN
+    with pytest.raises(NonFiniteError, match="unmeasured: 1 NaN"):
+        ckpt.save(3)
+    ckpt.restore(first)
+    assert ckpt.save(2).load("model")["unmeasured"].isnan().all()
+
+
+def test_a_nan_in_a_trainable_parameter_is_never_taken_for_meant(manager):
+    model = mlp()
+    model[0].bias.data[0] = NAN
+    with pytest.raises(NonFiniteError, match=r"model/0\.bias"):
+        manager(model=model).save()
+
+
 def test_nans_are_saved_in_extra_in_metrics_in_gradients_and_on_request(manager):
     model = mlp()
     model[0].bias.grad = torch.full((6,), INF)

@@ -1,6 +1,6 @@
 """Modules: the unwrapped state dict, modes, ``requires_grad`` flags and pending gradients."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import warn
+from safeckpt.format.left_out import LEFT_OUT
 from safeckpt.state import dtensor
 from safeckpt.state.base import (
     Action,
@@ -20,15 +21,22 @@ from safeckpt.state.base import (
     nothing,
     paired,
 )
+from safeckpt.state.checksum import Parts
 from safeckpt.state.copies import copied
-from safeckpt.state.modules import ddp, fsdp
-from safeckpt.state.modules.fit import load, misfits, place
+from safeckpt.state.modules import ddp, four_bit, fsdp, staging, transient
+from safeckpt.state.modules.custom import CustomState
+from safeckpt.state.modules.fit import place
+from safeckpt.state.modules.frozen import Base
+from safeckpt.state.modules.loading import Loading, identities
+from safeckpt.state.modules.structure import Structure
 from safeckpt.state.modules.unwrap import Survey
+from safeckpt.state.selection import Selection
 from safeckpt.state.trainables import Trainables, freeze, frozen_in
 from safeckpt.torch_private.modules import EXTRA_STATE, buffers
 from safeckpt.torch_private.tensors import version
 
 _HELD_BYTES = 64 << 20
+_RESTRUCTURED = "any change of structure"
 
 
 class ModuleAdapter(Adapter[nn.Module]):
@@ -37,13 +45,35 @@ class ModuleAdapter(Adapter[nn.Module]):
 
     def __init__(self, name: str, target: nn.Module, shared: Shared) -> None:
         super().__init__(name, target, shared)
-        named = self._survey().parameters
+        survey = self._survey()
+        named = shared.just_found[name] = survey.parameters
         self._trainables = Trainables(name, named, shared.gradients)
-        self._warned = False
+        self._warned: set[str] = set()
         # These refuse what this torch does not let us store, now and not hours into the run.
         self._wrappers()
         fsdp.records(name, target, named)
         dtensor.require_placements(name, named)
+        shared.guard.note(f"{name}/", survey.tensors())
+        self._transient = transient.digests(survey.transient, {})
+        self._note_built(survey)
+        self._is_as_built = True
+        self.base = None if shared.save_frozen else Base(survey)
+
+    def _note_built(self, survey: Survey) -> None:
+        self._structure = Structure(survey)
+        self._custom = CustomState(self.name, survey, paths) if (paths := survey.custom()) else None
+
+    def before_restore(self) -> None:
+        """What the script does to the module before it restores, it will do in a resume too."""
+        if self._is_as_built:
+            self._note_built(self._survey())
+            self._is_as_built = False
+
+    def unchanged(self, *, just_built: bool) -> Parts:
+        return self.base.unchanged(self._survey(), just_built=just_built) if self.base else {}
+
+    def identities(self) -> dict[str, Hashable]:
+        return identities(self._survey(), f"{self.name}.")
 
     def _wrappers(self) -> list[Any]:
         return ddp.wrappers_in(self.name, self.target, self.shared.ranks)
@@ -53,57 +83,86 @@ class ModuleAdapter(Adapter[nn.Module]):
         return Survey(self.target, self.name)
 
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return ((f"{self.name}.{key}", value) for key, value in self._survey().parameters.items())
+        named = self.shared.just_found.get(self.name) or self._survey().parameters
+        return ((f"{self.name}.{key}", value) for key, value in named.items())
+
+    def _once(self, notice: str | None) -> None:
+        if notice and notice not in self._warned:
+            self._warned.add(notice)
+            warn(notice)
 
     def capture(self) -> Captured:
-        survey = self._survey()
-        named = survey.parameters
-        with survey.unwrapped() as module:
-            state = module.state_dict()
+        survey, self._is_as_built = self._survey(), False
+        named, state = survey.parameters, survey.state_dict()
         notes = {"eval": survey.evaluating(), **self._trainables.capture(named)}
         if wrappers := self._wrappers():
             notes["ddp"] = list(map(ddp.capture, wrappers))
-            if not self._warned and (notice := ddp.without_buckets(self.name, wrappers, "saved")):
-                self._warned = True
-                warn(notice)
+            self._once(ddp.without_buckets(self.name, wrappers, "saved"))
         if unreduced := fsdp.capture(self.name, self.target, named):
             notes["unreduced"] = unreduced
         notes["uninitialized"] = [key for key, value in state.items() if is_lazy(value)]
         for key in notes["uninitialized"]:
             del state[key]
-        return Captured(state, notes, "nan", _parameters_in(state, named))
+        notes |= self._beyond_the_state(survey, state)
+        if self.base and self.base.agreed:
+            notes[LEFT_OUT] = self.base.leave_out(state)
+        parameters = _parameters_in(state, named) | _parameters_in(notes.get("omitted", {}), named)
+        captured = Captured(state, notes, "nan", parameters)
+        captured.packed = {id(state[key]) for key in four_bit.weights(named) if key in state}
+        captured.format_version = 2 if notes.get(LEFT_OUT) else 1
+        return captured
+
+    def _beyond_the_state(self, survey: Survey, state: dict[str, Any]) -> dict[str, Any]:
+        """What else the same script needs to get this module back. Raises if nothing would do."""
+        changes, omitted = self._structure.changes(survey), {}
+        if self._custom:
+            self._custom.require_readable(survey, state)
+            omitted = self._custom.omitted(survey, state, changes.made, self.shared.optimized())
+        if changes.others:
+            notice = self._structure.judge(self.name, survey, changes, {*state, *omitted})
+            if notice and _RESTRUCTURED not in self._warned:
+                self._warned.add(_RESTRUCTURED)
+                warn(notice)
+        notes = {
+            "devices": staging.devices(survey, changes.made) if changes.made else None,
+            "omitted": omitted,
+            "transient": transient.digests(survey.transient, self._transient),
+        }
+        return {"made": changes.made} | {key: value for key, value in notes.items() if value}
 
     def counterparts(self, outline: Saved) -> Iterator[tuple[Any, Any]]:
         survey = self._survey()
-        with survey.unwrapped() as module:
-            live, named = module.state_dict(), survey.parameters
-        yield from paired(outline.state, live)
-        yield from ((array, named.get(key)) for key, array in outline.notes["gradients"].items())
+        tensors = survey.tensors()
+        yield from paired(outline.state, tensors | survey.state_dict())
+        yield from paired(outline.notes.get("omitted", {}), tensors)
+        yield from paired(outline.notes["gradients"], tensors)
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
-        state, notes = saved
-        survey, evaluating = self._survey(), set(notes["eval"])
-        with survey.unwrapped() as module:
-            live = module.state_dict()
-            lazy = [key for key in notes["uninitialized"] if key in live and is_lazy(live[key])]
-            state.update({key: live[key] for key in lazy})
-            found = misfits(module, live, state)
-        if found:
-            restoring.problems += [f"{self.name}.{key}: {why}" for key, why in found.items()]
+        (state, notes), selection, prefix = saved, restoring.selection, f"{self.name}."
+        loading = Loading(self._survey(), state, notes, selection, prefix, self._structure)
+        restoring.after_checks.callback(loading.staging.turn, False)
+        if loading.misfits:
+            restoring.problems += [f"{prefix}{key}: {why}" for key, why in loading.misfits.items()]
             return nothing
-        apply_trainables = self._trainables.check(survey.parameters, notes, restoring)
+        restoring.expected.append(loading.expected)
+        restoring.skipped_fits |= loading.skipped()
+        survey, evaluating = loading.survey, set(notes["eval"])
+        if not (restoring.resized and self.name in restoring.per_rank):  # they may name the rank
+            live = transient.digests(survey.transient, self._transient)
+            if notice := transient.notice(prefix, notes.get("transient", {}), live):
+                restoring.notices.append(notice)
+        notes = _selected(notes, survey.parameters, selection, prefix)
+        named = selection.taken(survey.parameters, prefix)
+        apply_trainables = self._trainables.check(named, notes, restoring)
         apply_ddp = ddp.check(self.name, self._wrappers(), notes, restoring)
         apply_fsdp = fsdp.check(self.name, self.target, survey.parameters, notes, restoring)
-        for key in lazy:  # loading would try to copy from them
-            del state[key]
 
         def apply() -> None:
-            with survey.unwrapped() as module:
-                if unread := getattr(load(module, live, state), "unexpected_keys", None):
-                    raise KeyError(f"its load_state_dict() does not read {unread[0]}")
+            if notice := loading.apply()[1]:
+                restoring.afterwards.append(notice)
             loaded = self._survey()
             loaded.set_modes(evaluating)
-            apply_trainables(loaded.parameters)
+            apply_trainables(selection.taken(loaded.parameters, prefix))
             apply_ddp()
             apply_fsdp()
 
@@ -156,8 +215,22 @@ class ModuleAdapter(Adapter[nn.Module]):
         return undo
 
 
+def _selected(
+    notes: dict[str, Any], named: dict[str, nn.Parameter], selection: Selection, prefix: str
+) -> dict[str, Any]:
+    """The notes, with the skipped parameters as they are now."""
+    if not selection.skipped:
+        return notes
+    built = [*selection.taken(dict.fromkeys(notes["frozen_as_built"]), prefix)]
+    built += [key for key in frozen_in(named) if selection.skips(key, prefix)]
+    parts = {key: selection.taken(notes.get(key, {}), prefix) for key in ("gradients", "unreduced")}
+    return {**notes, **parts, "frozen_as_built": built}
+
+
 def _parameters_in(state: dict[str, Any], named: dict[str, nn.Parameter]) -> dict[int, bool]:
     """By id, the values of a state dict that are parameters, and whether each is trainable."""
+    if not state:
+        return {}
     found = {id(state[key]): p.requires_grad for key, p in named.items() if key in state}
     if renamed := {place(p): p.requires_grad for key, p in named.items() if key not in state}:
         places = {id(value): place(value) for value in state.values()}

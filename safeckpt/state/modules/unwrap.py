@@ -2,7 +2,9 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from typing import Any
 
+import torch
 from torch import nn
 
 from safeckpt.errors import UnsupportedTypeError
@@ -40,6 +42,11 @@ class Survey:
         #: These hold a shared module or a tied parameter under each of its names.
         self.modules: dict[str, nn.Module] = {}
         self.parameters: dict[str, nn.Parameter] = {}
+        self.buffers: dict[str, torch.Tensor] = {}
+        #: The buffers that are not persistent, which ``buffers`` lacks.
+        self.transient: dict[str, torch.Tensor] = {}
+        #: The parameters, persistent buffers and children that are registered as None.
+        self.vacant: list[str] = []
         #: The outermost wrapper of each wrapped module, with the place where it sits.
         self._slots: list[tuple[nn.Module, str, nn.Module]] = []
         self._outermost = module
@@ -60,8 +67,17 @@ class Survey:
         for key, parameter in parameters(module).items():
             if parameter is not None:
                 self.parameters[prefix + key] = parameter
+            else:
+                self.vacant.append(prefix + key)
+        for key, buffer in buffers(module).items():
+            is_transient = key in private.non_persistent(module)
+            if buffer is not None:
+                (self.transient if is_transient else self.buffers)[prefix + key] = buffer
+            elif not is_transient:
+                self.vacant.append(prefix + key)
         for key, child in children(module).items():
             if child is None:
+                self.vacant.append(prefix + key)
                 continue
             if type(child) not in self._plain:
                 if _is_wrapper(child):
@@ -82,6 +98,23 @@ class Survey:
         finally:
             for parent, key, wrapper in self._slots:
                 children(parent)[key] = wrapper
+
+    def anew(self) -> "Survey":
+        return Survey(self._outermost, self._name)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All that an ordinary state dict has."""
+        return {**self.parameters, **self.buffers}
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.unwrapped() as module:
+            return module.state_dict()
+
+    def custom(self) -> list[str]:
+        """The paths of the modules that have a say in what the state dict holds."""
+        kinds = set(filter(private.saves_otherwise, set(map(type, self.modules.values()))))
+        found = self.modules.items()
+        return [k for k, each in found if type(each) in kinds or private.is_patched_to_save(each)]
 
     def evaluating(self) -> list[str]:
         # A frozen TorchScript module has no mode.

@@ -1,26 +1,33 @@
 """A model's weights alone, from our files or from other people's."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import MismatchError, bullets, warn
+from safeckpt.format.left_out import left_out
 from safeckpt.format.single import VALUE, StoredFile
 from safeckpt.format.stored import Stored, View
 from safeckpt.format.tree import children
 from safeckpt.format.values import decoder_for
 from safeckpt.state import dtensor
 from safeckpt.state.base import paired
-from safeckpt.state.modules.fit import MISSING, UNEXPECTED, below, load, misfits
+from safeckpt.state.checksum import over_meshes
+from safeckpt.state.modules import frozen, fsdp, transient
+from safeckpt.state.modules.fit import MISSING, UNEXPECTED, below
+from safeckpt.state.modules.loading import Loading, identities
 from safeckpt.state.modules.unwrap import WRAPPER_KEYS, Survey
+from safeckpt.state.selection import Selection
 from safeckpt.torch_private.modules import METADATA, IncompatibleKeys
 
 T = TypeVar("T")
 
+#: Those of a module's notes that bear on its weights.
+_NOTES = ("made", "devices", "omitted", "transient", "uninitialized")
 _NESTINGS = (
     *("state_dict", "model", "model_state_dict", "model_state"),
     *("module", "net", "weights", "params"),
@@ -42,13 +49,29 @@ def mappings(value: Any) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def read_weights(stored: Stored, name: str, module: nn.Module) -> tuple[Any, bool]:
+class Weights(NamedTuple):
+    state: Any
+    #: Whether it was found under the name that was asked for.
+    named: bool
+    #: What a manager's checkpoint says of it besides.
+    notes: Mapping[str, Any] = {}
+
+
+def stored_keys(view: View, name: str) -> list[str]:
+    """All the tensors that a checkpoint knows a module to have."""
+    item = view.objects[name]
+    omitted = children(children(item.notes).get("omitted"))
+    return [*children(item.state), *omitted, *left_out(view, name)]
+
+
+def read_weights(stored: Stored, name: str, module: nn.Module) -> Weights:
     """One model's state from a checkpoint or a single file, reading no other bytes."""
-    view = View(stored)
+    view, notes, records = View(stored), {}, {}
     if isinstance(stored, StoredFile):
         node, named = find_weights(view.objects[VALUE].state, name, children)
     elif name in view.objects:
-        node, named = view.objects[name].state, True
+        node, named, records = view.objects[name].state, True, left_out(view, name)
+        notes = {k: v for k, v in children(view.objects[name].notes).items() if k in _NOTES}
     else:
         modules = [key for key, item in view.objects.items() if item.kind == "module"]
         raise MismatchError(
@@ -57,9 +80,15 @@ def read_weights(stored: Stored, name: str, module: nn.Module) -> tuple[Any, boo
         )
     targets = {}
     if dtensor.in_use():
-        with Survey(module, name).unwrapped() as bare:
-            targets = dtensor.targets(paired(view.outline(node), bare.state_dict()))
-    return decoder_for(view, [node], targets, None, "wanted").decode(node), named
+        survey = Survey(module, name)
+        outlines = [view.outline(node), view.outline(notes.get("omitted"))]
+        live = [survey.tensors() | survey.state_dict(), survey.tensors()]
+        targets = dtensor.targets(paired(outlines, live))
+    decoder = decoder_for(view, [node, *notes.values()], targets, None, "wanted")
+    state = decoder.decode(node)
+    if records and isinstance(state, dict):
+        state.update(records)
+    return Weights(state, named, {key: decoder.decode(each) for key, each in notes.items()})
 
 
 def bare_key(key: str) -> str:
@@ -117,47 +146,75 @@ def _fill_ties(state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None
 
 
 def apply_weights(
-    model: nn.Module, saved: Any, where: str, name: str, *, named: bool, strict: bool
+    model: nn.Module,
+    weights: Weights,
+    where: str,
+    name: str,
+    *,
+    strict: bool,
+    skip: Collection[str],
 ) -> IncompatibleKeys:
+    saved, named, notes = weights
     if not isinstance(saved, Mapping) or not all(isinstance(key, str) for key in saved):
         raise MismatchError(f"{where} holds a {type(saved).__name__}, not a state dict.")
     _clean_metadata(saved, where)
+    fsdp.reshard(model)
     survey = Survey(model, name)
-    with survey.unwrapped() as module:
-        live = module.state_dict()
-        state = _renamed(saved, live)
-        if not named and (name != "model" or not state.keys() & live.keys()):
-            # As in Lightning's files, where the model is an attribute of what was saved.
-            parts = (below(layer, name) for layer in (*_layers(saved), _renamed(saved, {})))
-            state = _renamed(next(filter(None, parts), OrderedDict()), live)
-        if not state.keys() & live.keys():
-            raise MismatchError(
-                f"No key of {where} matches the model, as name={name!r}. The file has "
-                f"{_some(saved)}; the model has {_some(live)}. Pass name= the key or the prefix "
-                "that the weights are under. Nothing was changed."
-            )
-        _fill_ties(state, survey.parameters)
-        casts = []
-        for key, value in state.items():
-            target = live.get(key)
-            if not (torch.is_tensor(value) and torch.is_tensor(target)) or is_lazy(target):
-                continue
-            if value.dtype != target.dtype and not value.is_quantized and not target.is_quantized:
-                casts.append(f"{key}: {value.dtype} to {target.dtype}")
-                value = value.to(target.dtype)
-            state[key] = dtensor.shard_like(value, target)
-        found = misfits(module, live, state)
-        tolerated = () if strict else (MISSING, UNEXPECTED)
-        if problems := [f"{key}: {why}" for key, why in found.items() if why not in tolerated]:
-            raise MismatchError(
-                f"{where} does not fit the model:\n{bullets(problems)}\nBuild the model as it was "
-                "saved. strict=False allows missing and extra keys, but no other shapes.\n"
-                "Nothing was changed."
-            )
-        if casts:
-            warn(f"Weights from {where} are cast to the model's dtypes:\n{bullets(casts, 3)}")
-        result: IncompatibleKeys = load(module, live, state)
-        return result
+    live = survey.state_dict()
+    state = _renamed(saved, live)
+    if not named and (name != "model" or not state.keys() & live.keys()):
+        # As in Lightning's files, where the model is an attribute of what was saved.
+        parts = (below(layer, name) for layer in (*_layers(saved), _renamed(saved, {})))
+        state = _renamed(next(filter(None, parts), OrderedDict()), live)
+    if not state.keys() & {*live, *survey.vacant}:
+        raise MismatchError(
+            f"No key of {where} matches the model, as name={name!r}. The file has "
+            f"{_some(saved)}; the model has {_some(live)}. Pass name= the key or the prefix "
+            "that the weights are under. Nothing was changed."
+        )
+    _fill_ties(state, survey.parameters)
+    selection = _selection(survey, skip, [*state, *notes.get("omitted", ())], where)
+    casts = []
+    for key, value in selection.taken(state).items():
+        target = live.get(key)
+        if not (torch.is_tensor(value) and torch.is_tensor(target)) or is_lazy(target):
+            continue
+        is_alike = value.shape == target.shape and not (value.is_quantized or target.is_quantized)
+        if value.dtype != target.dtype and is_alike:
+            casts.append(f"{key}: {value.dtype} to {target.dtype}")
+            value = value.to(target.dtype)
+        state[key] = dtensor.shard_like(value, target)
+    loading = Loading(survey, state, notes, selection, "")
+    loading.staging.turn(False)
+    tolerated = () if strict else (MISSING, UNEXPECTED)
+    if problems := [f"{k}: {why}" for k, why in loading.misfits.items() if why not in tolerated]:
+        raise MismatchError(
+            f"{where} does not fit the model:\n{bullets(problems)}\nBuild the model as it was "
+            "saved. strict=False allows missing and extra keys, and skip=[...] leaves the tensors "
+            "that it names as they are.\nNothing was changed."
+        )
+    expected = {key: tensor for key, (_, tensor) in loading.expected.tensors.items()}
+    frozen.verify([loading.expected], over_meshes(expected), where)
+    if casts:
+        warn(f"Weights from {where} are cast to the model's dtypes:\n{bullets(casts, 3)}")
+    if notice := transient.notice(
+        "", notes.get("transient", {}), transient.digests(survey.transient, {})
+    ):
+        warn(notice)
+    result, notice = loading.apply()
+    if notice:
+        warn(notice)
+    return result
+
+
+def _selection(survey: Survey, skip: Collection[str], stored: list[str], where: str) -> Selection:
+    selection = Selection(skip, identities(survey, ""), stored) if skip else Selection()
+    if unknown := [name for name, found in selection.matches.items() if not found]:
+        raise MismatchError(
+            f"skip names {unknown[0]!r}, which neither the model nor {where} has. Use the keys of "
+            f"the model's state dict, such as {_some(survey.tensors())}. Nothing was changed."
+        )
+    return selection
 
 
 def _some(state: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Dicts and lists, restored in place. Objects inside them are stored under names of their own."""
+"""Dicts, lists and deques, restored in place. Objects inside are stored under their own names."""
 
 import copy
 from collections import Counter, OrderedDict, deque
@@ -54,6 +54,8 @@ class ContainerAdapter(Adapter[Any]):
 
     def capture(self) -> Captured:
         state = self.target
+        if isinstance(state, deque):
+            return Captured(state if type(state) is deque else deque(state, state.maxlen))
         if type(state) not in (dict, list, OrderedDict, Counter):  # it comes back in place anyway
             state = dict(state) if isinstance(state, dict) else list(state)
         if self.members:
@@ -68,9 +70,15 @@ class ContainerAdapter(Adapter[Any]):
         return [tensor for tensor in tensors if _storage(tensor) in taken]
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
-        if not isinstance(saved.state, dict if isinstance(self.target, dict) else list):
+        kind = next(kind for kind in (dict, list, deque) if isinstance(self.target, kind))
+        if not isinstance(saved.state, kind):
             then, now = type(saved.state).__name__, type(self.target).__name__
             restoring.problems.append(f"{self.name}: a {then} in the checkpoint, a {now} now")
+        elif kind is deque and (most := self.target.maxlen) is not None and len(saved.state) > most:
+            restoring.notices.append(
+                f"{self.name} has {len(saved.state):,} items in the checkpoint and a maxlen of "
+                f"{most:,} now, so only the newest come back. Raise its maxlen to keep them all."
+            )
 
         def apply() -> None:
             self._skipped = restoring.skipped
@@ -80,6 +88,10 @@ class ContainerAdapter(Adapter[Any]):
 
     def _load(self, state: Any, were_views: set[int] | None = None) -> None:
         """Views are never written to. With no ``were_views``, they all stay."""
+        if isinstance(self.target, deque):
+            self.target.clear()
+            deque.extend(self.target, state)  # a subclass's own may count or convert
+            return
         views = self._find_views(self.target)  # held here, so that their ids stay theirs
         self._views, self._were_views = set(map(id, views)), were_views
         self._fill(self.target, state, set())

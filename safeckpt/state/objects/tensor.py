@@ -27,6 +27,7 @@ class TensorAdapter(Adapter[torch.Tensor]):
         super().__init__(name, target, shared)
         self._named = {"tensor": target}
         self._trainables = Trainables(name, self._named, shared.gradients)
+        shared.guard.note("", {name: target})
 
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
         return [(self.name, self.target)]

@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from safeckpt.state.omega import resolved
 from safeckpt.state.optim.groups import Group, assign, changes, match, settings, updated
 from safeckpt.state.optim.hyperparameters import reordered
 from safeckpt.state.optim.shield import Shield
+from safeckpt.state.selection import Selection
 from safeckpt.state.trainables import Trainables
 
 
@@ -81,9 +83,9 @@ class OptimizerAdapter(Adapter[Optimizer]):
             yield from ((array, loose.get(name)) for name, array in outline.notes[part].items())
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
-        state, notes = saved
         registered, loose = self._tensors()
         tensors = registered | loose
+        state, notes = saved = _selected(saved, tensors, restoring.selection)
         problems = self._misfits(saved, tensors, loose)
         order, unmatched = ([], []) if problems else self._match(saved, tensors, restoring)
         if problems := problems or unmatched:
@@ -144,6 +146,8 @@ class OptimizerAdapter(Adapter[Optimizer]):
         now = [[names[id(tensor)] for tensor in g["params"]] for g in self.target.param_groups]
         if isinstance(self.target, torch.optim.LBFGS) and then != now:  # its state is one vector
             return [], ["LBFGS needs the saved parameters, in the saved order"]
+        skipped = restoring.selection.skipped
+        then, now = ([[k for k in g if k not in skipped] for g in each] for each in (then, now))
         built = len(saved.notes["built"]["groups"]), len(self._script["groups"])
         exact = not restoring.new_hyperparameters
         return match(list(map(set, then)), list(map(set, now)), built, exact=exact)
@@ -206,6 +210,19 @@ class OptimizerAdapter(Adapter[Optimizer]):
             undo_loose(loose)
 
         return undo
+
+
+def _selected(saved: Saved, tensors: dict[str, torch.Tensor], selection: Selection) -> Saved:
+    """Skipped parameters start with no state, and those that are gone leave their groups."""
+    if not selection.skipped:
+        return saved
+    state, groups = saved.state, []
+    for group in state["param_groups"]:
+        stay = [name in tensors or not selection.skips(name) for name in group["params"]]
+        lists = (key for key in ("params", "param_names") if key in group)
+        groups.append(group | {key: list(compress(group[key], stay)) for key in lists})
+    moments = selection.taken(state["state"])
+    return saved._replace(state={**state, "state": moments, "param_groups": groups})
 
 
 def _uncast(loaded: Any, saved: Any, like: torch.Tensor | None) -> Any:

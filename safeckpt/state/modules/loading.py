@@ -1,0 +1,138 @@
+"""One stored state into one module, for ``restore`` and ``load_weights`` alike."""
+
+import copy
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from safeckpt.errors import bullets
+from safeckpt.format.left_out import LeftOut
+from safeckpt.state.base import copy_into, misfit
+from safeckpt.state.modules import four_bit
+from safeckpt.state.modules.fit import UNEXPECTED, identical, load, misfits, place
+from safeckpt.state.modules.frozen import Expected
+from safeckpt.state.modules.staging import Staging
+from safeckpt.state.modules.structure import Structure
+from safeckpt.state.modules.unwrap import Survey
+from safeckpt.state.selection import Selection
+from safeckpt.torch_private.modules import EXTRA_STATE, IncompatibleKeys
+
+
+def identities(survey: Survey, prefix: str) -> dict[str, Hashable]:
+    """Every name that ``skip`` may match in a live module, as ``Selection`` takes them."""
+    named = {**survey.tensors(), **survey.state_dict(), **survey.parameters}
+    return {
+        prefix + key: place(value) or (id(value) if key in survey.parameters else prefix + key)
+        for key, value in named.items()
+    }
+
+
+class Loading:
+    """Making one finds what does not fit. It may stage changes: ``staging.turn(False)`` ends them.
+
+    ``state`` has a ``LeftOut`` in place of each frozen tensor that was not stored.
+    """
+
+    def __init__(
+        self,
+        survey: Survey,
+        state: dict[str, Any],
+        notes: Mapping[str, Any],
+        selection: Selection,
+        prefix: str,
+        built: Structure | None = None,
+    ) -> None:
+        self.survey, self.staging = survey, Staging()
+        self._selection, self._prefix = selection, prefix
+        self._stored, self._lazy = state, notes.get("uninitialized", ())
+        self._omitted = selection.taken(notes.get("omitted", {}), prefix)
+        #: The keys that would not load as they are, each with the reason.
+        self.misfits = self._fit()
+        if self.misfits:
+            try:
+                self.staging.stage(survey, self.misfits, self._state | self._omitted, notes, built)
+                if self.staging:
+                    self.survey = survey.anew()
+                    self.misfits = self._fit()
+            except BaseException:
+                self.staging.turn(False)
+                raise
+
+    def _fit(self) -> dict[str, str]:
+        survey, selection, prefix = self.survey, self._selection, self._prefix
+        live, tensors = survey.state_dict(), survey.tensors()
+        taken = selection.taken(self._stored, prefix)
+        # A state dict may have only what is trainable at the time.
+        live.update({key: tensors[key] for key in taken if key not in live and key in tensors})
+        records = {k: v for k, v in taken.items() if type(v) is LeftOut and k in live}
+        stored = [key for key, value in taken.items() if type(value) is not LeftOut]
+        expected = {key: (record, live[key]) for key, record in records.items()}
+        self.expected = Expected(prefix, expected, [*stored, *self._omitted])
+        self._actions, faults = four_bit.offsets(
+            survey.parameters, live, {k: taken[k] for k in stored}
+        )
+        #: The keys that ``load_state_dict`` has nothing to do for.
+        self._kept = {*records, *self._actions, *faults}
+        self._kept.update(key for key in self._lazy if key in live and is_lazy(live[key]))
+        self._kept.update(key for key in self._omitted if key in live and key not in taken)
+        self._kept.update(key for key in live if selection.skips(key, prefix))
+        state = copy.copy(self._stored)  # with its metadata
+        state.clear()
+        state.update({key: taken[key] for key in stored})
+        state.update({key: live[key] for key in self._kept})
+        self._live, self._state, self._tensors = live, state, tensors
+        with survey.unwrapped() as module:
+            found = misfits(module, live, state, self._kept)
+        found |= {k: UNEXPECTED for k, v in taken.items() if type(v) is LeftOut and k not in live}
+        for key, value in self._omitted.items():
+            if key not in tensors:
+                found[key] = UNEXPECTED
+            elif not is_lazy(tensors[key]) and (reason := misfit(value, tensors[key])):
+                found[key] = reason
+        return found | faults
+
+    def skipped(self) -> dict[str, bool]:
+        """For each skipped key that is not left out, whether it would have loaded."""
+        live, stored, prefix = self._live, self._stored, self._prefix
+        return {
+            prefix + key: key in live and key in stored and _fits(key, stored[key], live[key])
+            for key in ({**stored, **live} if self._selection.skipped else ())
+            if self._selection.skips(key, prefix) and type(stored.get(key)) is not LeftOut
+        }
+
+    def apply(self) -> tuple[IncompatibleKeys, str | None]:
+        """Returns the keys that only one side has, and a warning if some did not come back."""
+        self.staging.turn(True)
+        live, state = self._live, self._state
+        with self.survey.unwrapped() as module:
+            result, unread = load(module, live, state, self._tensors, self._kept)
+        for key, value in self._omitted.items():
+            if (tensor := self._tensors.get(key)) is not None:
+                if is_lazy(tensor):
+                    tensor.materialize(value.shape, dtype=value.dtype)
+                copy_into(tensor, value)
+        for action in self._actions.values():
+            action()
+        extra = [key for key in self.misfits if type(self._stored.get(key)) is LeftOut]
+        result.unexpected_keys.extend(extra)
+        return result, self._notice(unread)
+
+    def _notice(self, unread: list[str]) -> str | None:
+        now = self.survey.state_dict() if unread else {}
+        lost = [
+            self._prefix + k for k in unread if k in now and not identical(now[k], self._state[k])
+        ]
+        if not lost:
+            return None
+        return (
+            "These keys did not come back, since state_dict() writes them and load_state_dict() "
+            f"does not read them:\n{bullets(lost, 4)}\n"
+            "The checkpoint holds them. Make the module read them, and restore again."
+        )
+
+
+def _fits(key: str, saved: Any, live: Any) -> bool:
+    is_tensor = isinstance(live, torch.Tensor) and not key.endswith(EXTRA_STATE)
+    return not is_tensor or is_lazy(live) or not misfit(saved, live)
