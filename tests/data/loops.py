@@ -1,52 +1,52 @@
-"""Training loops of many shapes, over a stand-in for the manager that keeps every save."""
+"""Training loops of many shapes, under a manager that keeps every save."""
 
 import copy
 import itertools
+import tempfile
+from typing import NamedTuple
 
 import torch
 
-from safeckpt import rng
+import safeckpt
 from tests.data.samples import draws, plain, seed_all
 
 EPOCHS = 3
 STEPS = 11
 
 
-class Run:
+class Saved(NamedTuple):
+    checkpoint: safeckpt.Checkpoint
+    log: list
+
+
+class Run(safeckpt.Callback):
     """Two loaders, some small state, and a log of all that training saw."""
 
-    def __init__(self, build, saved=None, limit=None):
+    def __init__(self, root, build, saved, limit, saving):
         seed_all(0 if saved is None else 1)
         self.a, self.b = build()
-        self.small = {"step": 0, "rate": 1.0, "seen": 0}
-        self.steps = 0  # which no replay rewinds, as with the manager's global_step
-        self.limit, self.saved, self.log, self.saves = limit, saved, [], []
-        for loader in self.a, self.b:
-            loader._attach(self, 0, 1, lambda: self.steps)
+        self.limit, self.saved, self.saving, self.log, self.saves = limit, saved, saving, [], []
+        self.ckpt = safeckpt.CheckpointManager(
+            root,
+            loader=self.a,
+            objects={"b": self.b},
+            save_every=1 if saving else None,
+            callbacks=[self],
+        )
+        self.small = self.ckpt.extra
+        self.small.update(step=0, rate=1.0, seen=0)
 
-    def mark(self):
-        return {"rng": rng.get_global_state(), "small": dict(self.small)}
-
-    def replay(self, mark):
-        now = self.mark()
-        self._put(mark)
-        return lambda: self._put(now)
-
-    def _put(self, mark):
-        rng.set_global_state(mark["rng"])
-        self.small = dict(mark["small"])
+    def on_save(self, manager, checkpoint):
+        self.saves.append(Saved(checkpoint, list(self.log)))
 
     def restore(self):
         if self.saved is not None:
-            for loader, state in zip((self.a, self.b), self.saved["loaders"], strict=True):
-                loader._check(state)
-                loader.load_state_dict(state)
-            self._put(self.saved)
-            self.log, self.steps = list(self.saved["log"]), self.small["step"]
+            self.ckpt.restore(self.saved.checkpoint)
+            self.log = list(self.saved.log)
 
-    def save(self, stopping=False):
-        loaders = [loader._capture(stopping=stopping) for loader in (self.a, self.b)]
-        self.saves.append({**self.mark(), "loaders": loaders, "log": list(self.log)})
+    def save(self):
+        if self.saving:
+            self.ckpt.save()
 
     def note(self, *values):
         self.log.append((plain(values), draws(), copy.copy(self.small)))
@@ -54,9 +54,8 @@ class Run:
     def train(self, *values):
         self.small["step"] += 1
         self.small["seen"] += 1
-        self.steps += 1
         self.note(*values)
-        self.save()
+        self.ckpt.step()
 
     def end(self, epoch):
         self.note("end", epoch)
@@ -334,8 +333,9 @@ SHAPES = [
 ]
 
 
-def play(shape, build, saved=None, limit=None):
-    run = Run(build, saved, limit)
-    shape(run)
-    run.save(stopping=True)
+def play(folder, shape, build, saved=None, limit=None, saving=False):
+    """Without ``saving``, the only save is that at the end of the ``with`` block."""
+    run = Run(tempfile.mkdtemp(dir=folder), build, saved, limit, saving)
+    with run.ckpt:
+        shape(run)
     return run

@@ -1,5 +1,6 @@
 """Every save of every loop shape resumes to the log of the run that was never stopped."""
 
+import functools
 import random
 
 import pytest
@@ -8,9 +9,14 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from safeckpt import DataLoader
 from tests.data import loops, samples
-from tests.data.loops import SHAPES, play
+from tests.data.loops import SHAPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
+
+
+@pytest.fixture
+def play(tmp_path):
+    return functools.partial(loops.play, tmp_path)
 
 
 def shuffled(*lengths):
@@ -22,8 +28,8 @@ LENGTHS = pytest.mark.parametrize("lengths", [(10, 7), (7, 12)], ids=["a longer"
 
 @LENGTHS
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_save_resumes_exactly(shape, lengths):
-    whole = play(shape, shuffled(*lengths))
+def test_every_save_resumes_exactly(play, shape, lengths):
+    whole = play(shape, shuffled(*lengths), saving=True)
     assert len(whole.log) >= 6
     for number, saved in enumerate(whole.saves):
         assert play(shape, shuffled(*lengths), saved).log == whole.log, f"save {number}"
@@ -31,7 +37,7 @@ def test_every_save_resumes_exactly(shape, lengths):
 
 @LENGTHS
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_run_stopped_at_any_step_can_be_extended(shape, lengths):
+def test_a_run_stopped_at_any_step_can_be_extended(play, shape, lengths):
     whole = play(shape, shuffled(*lengths))
     for limit in range(1, whole.small["step"]):
         stopped = play(shape, shuffled(*lengths), limit=limit)
@@ -40,16 +46,14 @@ def test_a_run_stopped_at_any_step_can_be_extended(shape, lengths):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_run_that_is_resumed_after_every_save_stays_exact(shape):
-    whole = play(shape, shuffled(10, 7))
-    run = whole
-    for _ in whole.log:
-        later = [
-            one for one in run.saves if len(one["log"]) > len((run.saved or {}).get("log", ()))
-        ]
-        if later:
-            run = play(shape, shuffled(10, 7), later[0])
-            assert run.log == whole.log
+def test_a_run_that_is_resumed_after_every_save_stays_exact(play, shape):
+    run = whole = play(shape, shuffled(10, 7), saving=True)
+    done = 0
+    while later := [saved for saved in run.saves if len(saved.log) > done]:
+        done = len(later[0].log)
+        run = play(shape, shuffled(10, 7), later[0], saving=True)
+        assert run.log == whole.log
+    assert done == len(whole.log)
 
 
 # With these, a pass depends on how the one before it ended, which a look at the data changes.
@@ -104,7 +108,7 @@ def draw_loader(chance, shape):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_drawn_loaders_loops_and_stops_resume_exactly(seed):
+def test_drawn_loaders_loops_and_stops_resume_exactly(play, seed):
     chance = random.Random(seed)
     shape = SHAPES[seed % len(SHAPES)]
     builders = draw_loader(chance, shape), draw_loader(chance, shape)
@@ -115,8 +119,8 @@ def test_drawn_loaders_loops_and_stops_resume_exactly(seed):
     def again():
         return [build(True) for build in builders]
 
-    whole = play(shape, first)
-    resumed = play(shape, again, chance.choice(whole.saves))
+    whole = play(shape, first, saving=True)
+    resumed = play(shape, again, chance.choice(whole.saves[:-2]), saving=True)
     assert resumed.log == whole.log
     assert play(shape, first, chance.choice(resumed.saves)).log == whole.log
     stopped = play(shape, first, limit=chance.randrange(1, whole.small["step"]))

@@ -256,20 +256,22 @@ def leaves(tree):
     return [leaf for part in parts for leaf in leaves(part)]
 
 
-def test_states_are_fresh_trees_of_plain_values_and_taking_them_changes_nothing(monkeypatch):
+def test_states_are_fresh_trees_of_plain_values_and_taking_them_changes_nothing(
+    tmp_path, monkeypatch
+):
     def loaders():
         a = DataLoader(samples.Noisy(), batch_sampler=samples.Buckets(10))
         return a, DataLoader(samples.Restarting(), 2)
 
-    found = []
+    found, note = [], loops.Run.note
 
-    def save(run, stopping=False):
-        found.extend(leaves([one._capture(stopping=True) for one in (run.a, run.b)]))
+    def note_and_take(run, *values):
+        note(run, *values)
+        found.extend(leaves([one.state_dict() for one in (run.a, run.b)]))
 
-    monkeypatch.setattr(loops.Run, "save", save)
-    saving = loops.play(loops.zipped, loaders)
-    monkeypatch.setattr(loops.Run, "save", lambda run, stopping=False: None)
-    assert saving.log == loops.play(loops.zipped, loaders).log
+    expected = loops.play(tmp_path, loops.zipped, loaders).log
+    monkeypatch.setattr(loops.Run, "note", note_and_take)
+    assert loops.play(tmp_path, loops.zipped, loaders).log == expected
     plain = {str, int, float, bool, bytes, type(None), np.ndarray, torch.Tensor}
     assert set(map(type, found)) <= plain
     assert all(len(leaf) == 0 for leaf in found if type(leaf) is bytes)  # no pickle
