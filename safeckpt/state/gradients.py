@@ -1,7 +1,7 @@
 """Tells the gradients that an optimizer step has used from those that are still pending."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -90,28 +90,67 @@ class Gradients:
             if name not in named or not fits(value, named[name])
         ]
 
-    def apply(self, named: Named, saved: Mapping[str, Any]) -> None:
+    def apply(
+        self, named: Named, saved: Mapping[str, Any], earlier: Mapping[int, torch.Tensor] = {}
+    ) -> None:
+        """In place, since a CUDA graph or a flat buffer keeps a gradient's address.
+
+        ``earlier`` has, by id, the gradients to fill for parameters that have none now.
+        """
         values = {}
         for name, parameter in named:  # a tied parameter comes under several names
             if parameter.is_leaf and (name in saved or id(parameter) not in values):
                 values[id(parameter)] = parameter, saved.get(name)
-        for parameter, value in values.values():
-            self._used.pop(id(parameter), None)
+        filled: set[int] = set()  # a loop may have given two parameters one gradient
+        for key, (parameter, value) in values.items():
+            use = self._used.pop(key, None)
             if value is None:
-                parameter.grad = None
-            elif isinstance(value, str):
-                zeros = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
-                parameter.grad = zeros
-                self._used[id(parameter)] = weakref.ref(zeros), version(zeros), True
+                # Unless the loop is known to make it anew for each step, it may be a fixed one.
+                is_passing = use is not None and use[0]() is parameter.grad and not use[2]
+                if _drop_gradient(parameter, unless_held=not is_passing):
+                    continue
+            live = parameter.grad if parameter.grad is not None else earlier.get(key)
+            if live is not None and (id(live) in filled or not _takes(live, value)):
+                live = None
+            if not isinstance(value, torch.Tensor):
+                if live is None:
+                    live = torch.empty_like(parameter, dtype=_gradient_dtype(parameter))
+                parameter.grad = live.zero_()
+                self._used[key] = weakref.ref(live), version(live), True
             elif _is_plain(value):
-                parameter.grad = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                live = torch.empty_like(parameter, dtype=value.dtype) if live is None else live
+                parameter.grad = live.copy_(value)
             else:
                 parameter.grad = value.detach().to(parameter.device, copy=True)
+            filled.add(id(parameter.grad))
 
-    def hold(self, named: Named) -> dict[str, Any]:
-        """The pending gradients, safe from being zeroed in place."""
-        pending = self.capture(named).items()
-        return {name: value if isinstance(value, str) else value.clone() for name, value in pending}
+    def hold(self, named: Mapping[str, torch.Tensor]) -> Callable[[Named], None]:
+        """The result brings back the pending gradients, even if they were zeroed in place."""
+        pending = self.capture(named.items()).items()
+        copies = {k: value if isinstance(value, str) else value.clone() for k, value in pending}
+        earlier = {id(named[k]): grad for k in copies if (grad := named[k].grad) is not None}
+        return lambda now: self.apply(now, copies, earlier)
+
+
+def _drop_gradient(parameter: torch.Tensor, *, unless_held: bool) -> bool:
+    """False if it stays, because something else holds it or the buffer that it is a view of."""
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is None or not unless_held or not _takes(gradient, ZEROS):
+        return True
+    if gradient.untyped_storage().nbytes() <= gradient.nbytes:
+        other_holders = weakref.ref(gradient)
+        del gradient
+        gradient = other_holders()
+    parameter.grad = gradient
+    return gradient is None
+
+
+def _takes(live: torch.Tensor, value: Any) -> bool:
+    """Whether a gradient can be overwritten with a saved value."""
+    if not _is_plain(live) or live.requires_grad or live.is_inference():
+        return False
+    is_expanded = not live.is_contiguous() and not all(live.stride())
+    return not is_expanded and (not isinstance(value, torch.Tensor) or value.dtype == live.dtype)
 
 
 def _is_paused(group: dict[str, Any]) -> bool:

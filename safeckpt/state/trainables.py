@@ -55,11 +55,11 @@ class Trainables:
         return apply
 
     def hold(self, named: Named) -> Callable[[Named], None]:
-        frozen, gradients = set(frozen_in(named)), self._gradients.hold(named.items())
+        frozen, undo_gradients = set(frozen_in(named)), self._gradients.hold(named)
 
         def undo(named: Named) -> None:
             freeze(named, frozen)
-            self._gradients.apply(named.items(), gradients)
+            undo_gradients(named.items())
 
         return undo
 

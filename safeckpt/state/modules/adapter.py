@@ -17,7 +17,6 @@ from safeckpt.state.base import (
     Restoring,
     Saved,
     Shared,
-    copy_into,
     nothing,
     paired,
 )
@@ -30,10 +29,10 @@ from safeckpt.state.modules.frozen import Base
 from safeckpt.state.modules.loading import Loading, identities
 from safeckpt.state.modules.structure import Structure
 from safeckpt.state.modules.unwrap import Survey
+from safeckpt.state.replay import hold_tensors
 from safeckpt.state.selection import Selection
 from safeckpt.state.trainables import Trainables, freeze, frozen_in
 from safeckpt.torch_private.modules import EXTRA_STATE, buffers
-from safeckpt.torch_private.tensors import version
 
 _HELD_BYTES = 64 << 20
 _RESTRUCTURED = "any change of structure"
@@ -183,15 +182,8 @@ class ModuleAdapter(Adapter[nn.Module]):
         modules, undo_ddp = survey.modules.values(), ddp.hold(self._wrappers())
         slots = [(each, *item) for each in modules for item in buffers(each).items()]
         extras = [(each, copied(each.get_extra_state())) for each in modules if _has_extra(each)]
-        copies, versions, room = [], [], _HELD_BYTES
-        for key, tensor in (*self.target.named_buffers(), *survey.parameters.items()):
-            if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_inference():
-                continue
-            if (size := tensor.numel() * tensor.element_size()) <= room:
-                room -= size
-                copies.append((tensor, tensor.detach().clone()))
-            else:
-                versions.append((key, tensor, version(tensor)))
+        tensors = (*self.target.named_buffers(), *survey.parameters.items())
+        undo_tensors = hold_tensors(((f"{self.name}.{k}", v) for k, v in tensors), _HELD_BYTES)
 
         def undo() -> None:
             survey.set_modes(set(evaluating))
@@ -202,15 +194,7 @@ class ModuleAdapter(Adapter[nn.Module]):
                     buffers(module)[key] = buffer
             for module, extra in extras:
                 module.set_extra_state(copied(extra))
-            for tensor, copy in copies:
-                if tensor.shape == copy.shape:
-                    copy_into(tensor, copy)
-            if changed := [key for key, tensor, then in versions if version(tensor) != then]:
-                warn(
-                    f"The code above the inner loop changed {self.name}.{changed[0]}, and has now "
-                    "done so twice in this epoch, so the resume is not exact. Run that code only "
-                    "if loader.position == 0."
-                )
+            undo_tensors()
 
         return undo
 

@@ -22,6 +22,7 @@ from safeckpt.state.base import (
     misfit,
 )
 from safeckpt.state.copies import copied, is_small, restored_instance
+from safeckpt.state.replay import refilled, skeleton
 from safeckpt.torch_private.tensors import attributes_of
 
 _LEAVES = {type(None), bool, int, float, str}
@@ -166,7 +167,7 @@ class ContainerAdapter(Adapter[Any]):
         return {"small": small, "large": [key for key in state if key not in small]}
 
     def rewind(self, mark: Any) -> None:
-        state = copied(mark["small"])
+        state = refilled(self.target, mark["small"], self.shared.tensors())
         for key in mark.get("large", ()):
             if key in self.target:
                 state[key] = self.target[key]
@@ -174,11 +175,12 @@ class ContainerAdapter(Adapter[Any]):
 
     def hold(self) -> Action:
         state, before = copied(self.capture().state), list(elements(self.target))
+        live = skeleton(self.target)
 
         def undo() -> None:
             if isinstance(self.target, dict):  # so that whoever holds a value still holds ours
                 self.target.update({k: v for k, v in before if k not in self.target})
-            self._load(copied(state))
+            self._load(refilled(live, state, self.shared.tensors()))
 
         return undo
 

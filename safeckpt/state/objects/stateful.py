@@ -4,6 +4,7 @@ from typing import Any
 
 from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Shared
 from safeckpt.state.copies import copied, is_small
+from safeckpt.state.replay import refilled, skeleton
 from safeckpt.torch_private.stateful import has_started
 
 
@@ -22,11 +23,15 @@ class StatefulAdapter(Adapter[Any]):
         return [copied(state)] if is_small(state) else None
 
     def rewind(self, mark: Any) -> None:
-        self.target.load_state_dict(copied(mark[0]))
+        self._fill(self.target.state_dict(), mark[0])
 
     def hold(self) -> Action:
-        mark = [copied(self.target.state_dict())]
-        return lambda: self.rewind(mark)
+        state = self.target.state_dict()
+        live, state = skeleton(state), copied(state)
+        return lambda: self._fill(live, state)
+
+    def _fill(self, live: Any, state: Any) -> None:
+        self.target.load_state_dict(refilled(live, state, self.shared.tensors()))
 
 
 class StatefulLoaderAdapter(Adapter[Any]):

@@ -26,8 +26,11 @@ from safeckpt.state.omega import resolved
 from safeckpt.state.optim.groups import Group, assign, changes, match, settings, updated
 from safeckpt.state.optim.hyperparameters import reordered
 from safeckpt.state.optim.shield import Shield
+from safeckpt.state.replay import hold_tensors
 from safeckpt.state.selection import Selection
 from safeckpt.state.trainables import Trainables
+
+_HELD_BYTES = 64 * 2**20  # of its state, while the top of an epoch runs again
 
 
 class OptimizerAdapter(Adapter[Optimizer]):
@@ -202,10 +205,17 @@ class OptimizerAdapter(Adapter[Optimizer]):
         optimizer, loose = self.target, self._tensors()[1]
         groups, mark, state = list(optimizer.param_groups), self.mark(), copy.copy(optimizer.state)
         undo_loose = self._loose.hold(loose)
+        slots = [(each, dict(each)) for each in state.values() if isinstance(each, dict)]
+        named = ((f"{self.name}'s {k}", v) for _, values in slots for k, v in values.items())
+        undo_tensors = hold_tensors(named, _HELD_BYTES)
 
         def undo() -> None:
             optimizer.param_groups[:] = groups
             optimizer.state = copy.copy(state)
+            for each, values in slots:
+                each.clear()
+                each.update(values)
+            undo_tensors()
             self.rewind(mark)
             undo_loose(loose)
 
