@@ -6,12 +6,14 @@ The exit status is 1 if a median misses its target.
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 import time
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import safeckpt
 
@@ -63,9 +65,31 @@ def compare(name, ours, theirs, target, rounds):
     return ratio <= target
 
 
-def epoch(kind, dataset, workers):
+def one_ahead(batches):
+    waiting = []
+    for batch in batches:
+        yield from waiting
+        waiting = [batch]
+    yield from waiting
+
+
+def epoch(kind, dataset, workers, prefetch):
     loader = kind(dataset, BATCH, shuffle=True, num_workers=workers)
-    return lambda: sum(1 for _ in loader)
+    track = getattr(loader, "track", iter)
+    return lambda: sum(1 for _ in (track(one_ahead(loader)) if prefetch else loader))
+
+
+def with_states(kind, dataset):
+    loader = kind(dataset, BATCH, shuffle=True)
+    epochs = getattr(loader, "epochs", None)
+    passes = itertools.count(1)
+
+    def work():
+        for _ in epochs(next(passes)) if epochs else [0]:
+            for _ in loader:
+                loader.state_dict()
+
+    return work
 
 
 def first_batch(dataset, workers, state=None):
@@ -101,10 +125,14 @@ def main():
     print("| what | seconds | baseline | ratio (spread) | target |\n" + "| --- " * 5 + "|")
     met = []
     for dataset in Images(args.samples), Bare(args.samples):
-        for workers in 0, 2:
-            name = f"an epoch of {type(dataset).__name__}, {workers} workers, against torch"
-            runs = (epoch(kind, dataset, workers) for kind in (safeckpt.DataLoader, DataLoader))
-            met.append(compare(name, *runs, 1.15, args.rounds))
+        for workers, prefetch in itertools.product((0, 2), (False, True)):
+            how = f"{workers} workers{', through track' * prefetch}"
+            name = f"an epoch of {type(dataset).__name__}, {how}, against torch"
+            runs = (epoch(k, dataset, workers, prefetch) for k in (safeckpt.DataLoader, DataLoader))
+            met.append(compare(name, *runs, 1.10, args.rounds))
+    name = "an epoch of Images with state_dict() at every batch, against torchdata"
+    runs = (with_states(k, Images(args.samples)) for k in (safeckpt.DataLoader, StatefulDataLoader))
+    met.append(compare(name, *runs, 1.10, args.rounds))
     large = Images(4_000_000)
     state = state_far_into(len(large))
     for workers in 0, 2:

@@ -26,7 +26,7 @@ _CAUSES = {
     "read-ahead": (
         "Something reads ahead of the loop from {}, as a prefetcher does. The checkpoint counts "
         "the batches that wait in it as used, so a resume skips them.",
-        "Iterate over the loader itself. num_workers and pin_memory prefetch without this loss.",
+        "Write `for batch in loader.track(prefetcher)`, which counts what the loop gets.",
     ),
     "hash-order": (
         "Something depends on the order of a set or on hash(), which changes from process to "

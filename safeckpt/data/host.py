@@ -1,13 +1,24 @@
 """What a loader needs from whoever holds the rest of the training state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
+
+import torch.distributed as dist
 
 from safeckpt import rng
 
 
 class Host(Protocol):
-    """Lets the code above the inner loop run again on a mid-epoch resume, and leave no trace."""
+    """The manager's side of ``safeckpt.data.loader.attach``."""
+
+    def world(self) -> tuple[int, int]:
+        """This process's rank, and the number of ranks."""
+
+    def steps(self) -> int | None:
+        """The run's step count, if it has one."""
+
+    def objects(self) -> Iterable[object]:
+        """What the host saves itself, so that a loader leaves it alone."""
 
     def mark(self) -> Any:
         """A copy of the small state as an epoch starts, in types that a checkpoint can hold."""
@@ -16,8 +27,19 @@ class Host(Protocol):
         """Go back to a mark. Calling the result returns to the state as it is now."""
 
 
-class RandomStateHost:
+class NoManager:
     """The host of a loader that no manager holds: it knows the global generators alone."""
+
+    def world(self) -> tuple[int, int]:
+        if dist.is_available() and dist.is_initialized():
+            return dist.get_rank(), dist.get_world_size()
+        return 0, 1
+
+    def steps(self) -> int | None:
+        return None
+
+    def objects(self) -> Iterable[object]:
+        return ()
 
     def mark(self) -> Any:
         return {"rng": rng.get_global_state()}

@@ -1,45 +1,58 @@
 """What ``iter(loader)`` returns."""
 
 import traceback
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
-from safeckpt import hooks
-from safeckpt.data.passes import Ticket
-from safeckpt.data.places import Pass
+from safeckpt.data.position.points import Pass
+from safeckpt.data.position.tracking import Counter, Line
 
-if TYPE_CHECKING:
-    from safeckpt.data.loader import Batches, DataLoader
+
+class Opens(Protocol):
+    """The loader, as its iterators see it."""
+
+    num_workers: int
+    _counter: Counter
+
+    def __len__(self) -> int: ...
+
+    def _open(self, one: Pass, limit: int | None) -> tuple[Pass, Any]: ...
 
 
 class LoaderIterator:
     """Follows its loader: after a restore it goes on from the restored position."""
 
-    def __init__(self, loader: "DataLoader[Any]") -> None:
-        self._loader, self._ticket = loader, Ticket()
-        self._pass: Pass | None = None
-        self._batches: Batches | None = None
-        one = loader._epochs.begin(self._ticket)
-        if not one.position:  # a resumed pass may yet be exchanged, when a replay ends
-            self._open(one)
+    def __init__(self, loader: Opens, limit: int | None, tell: Callable[[Any], None]) -> None:
+        self._loader, self._limit, self._tell = loader, limit, tell
+        self._line: Line | None = None
+        self._batches: Any = None
+        self._has_ended = False
+        line = self._line = loader._counter.begin()
+        self._restores = -1  # the visit's, when the batches were opened
+        if not line.read.position:  # a resumed pass may yet be exchanged, when a replay ends
+            self._open(line)
 
     def __iter__(self) -> "LoaderIterator":
         return self
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._loader) if self._limit is None else min(len(self._loader), self._limit)
 
     def __next__(self) -> Any:
-        passes, ticket = self._loader._passes, self._ticket
-        if ticket.ended:
+        counter, line = self._loader._counter, self._line
+        if self._has_ended or line is None:
             raise StopIteration
-        one = ticket.held or self._loader._epochs.begin(ticket)
-        batches = self._batches if one is self._pass else None
-        before = one.position, one.cursor
+        if line.restores != line.visit.restores:
+            counter.follow_restore(line)
         try:
-            batch = next(batches or self._open(one))
+            if self._limit is not None and line.read.position >= self._limit:
+                raise StopIteration
+            if self._restores != line.restores:
+                self._open(line)
+            batch, position, cursor = next(self._batches)
         except StopIteration:
-            self._batches = None
-            passes.exhausted(ticket)
+            self._batches, self._has_ended = None, True
+            counter.report(line, None)
             raise
         except Exception as error:
             if self._loader.num_workers:
@@ -47,18 +60,33 @@ class LoaderIterator:
                 # alive past a `break`.
                 traceback.clear_frames(error.__traceback__)
             raise
-        passes.advanced(ticket, one, before)
-        if hooks.observer:
-            hooks.observer.on_batch(self._loader, batch)
+        epoch, turn, _, _, changes = line.read
+        if counter.report(line, Pass(epoch, turn, position, cursor, changes)):
+            self._tell(batch)
         return batch
 
     def __del__(self) -> None:
-        self._loader._passes.released(self._ticket)
+        if self._line is not None:
+            self._loader._counter.release(self._line)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("A loader's iterator cannot be copied. Use loader.state_dict().")
 
-    def _open(self, one: Pass) -> "Batches":
+    def _open(self, line: Line) -> None:
         self._batches = None  # the old workers go first
-        self._batches, self._pass = self._loader._open(one), one
-        return self._batches
+        began, self._batches = self._loader._open(line.read, self._limit)
+        self._loader._counter.opened(line, began)
+        self._restores = line.restores
+
+
+class Taken:
+    """What ``loader.take(n)`` returns."""
+
+    def __init__(self, loader: Any, limit: int) -> None:
+        self._loader, self._limit = loader, limit
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._loader._iterate(self._limit)  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return min(len(self._loader), self._limit)

@@ -1,30 +1,30 @@
 """A ``torch.utils.data.DataLoader`` that resumes exactly."""
 
+import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch.utils import data
 
-from safeckpt import rng
-from safeckpt.data import mapped, sampling, streamed
-from safeckpt.data.drift import Drift
-from safeckpt.data.epochs import Epochs
-from safeckpt.data.fingerprint import digest_of, fingerprint
-from safeckpt.data.host import Host, RandomStateHost
-from safeckpt.data.iterator import LoaderIterator
-from safeckpt.data.passes import Group, Passes, group_of
-from safeckpt.data.persistent import Pool
-from safeckpt.data.places import Pass, Place
-from safeckpt.data.plan import Plan
-from safeckpt.data.reach import is_hugging_face
-from safeckpt.data.state import START_OVER, VERSION, forget_drift, from_saved, passes_of, to_saved
+from safeckpt import hooks
+from safeckpt.data.host import Host, NoManager
+from safeckpt.data.iterator import LoaderIterator, Taken
+from safeckpt.data.position.epochs import Position
+from safeckpt.data.position.passes import LoaderSet
+from safeckpt.data.position.points import Pass, ResumePoint
+from safeckpt.data.position.tracking import Counter, Tracked
+from safeckpt.data.reading import mapped, streamed
+from safeckpt.data.reading.fingerprint import fingerprint
+from safeckpt.data.reading.notices import START_OVER
+from safeckpt.data.reading.plain import length_of
+from safeckpt.data.reading.samplers import Sampling, by_process
+from safeckpt.data.reading.source import Batches, Source
+from safeckpt.data.seeds.plan import Seeds
+from safeckpt.data.state import from_saved, passes_of, to_saved
 from safeckpt.errors import DataChangedWarning, MismatchError, warn
-
-Batches: TypeAlias = mapped.MapPass | streamed.StreamPass
 
 _T_co = TypeVar("_T_co", covariant=True)
 _CARRIED_OVER = (
@@ -105,26 +105,23 @@ class DataLoader(data.DataLoader[_T_co]):
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
         )
+        is_given = seed is not None
         if seed is None:
             device = generator.device if generator is not None else "cpu"
             seed = int(torch.randint(2**63 - 1, (), generator=generator, device=device))
-        self._seed = _integer("seed", seed)
-        self._iterable = isinstance(dataset, data.IterableDataset)
-        if self._iterable:
-            common = streamed.common_generators(dataset)
-            drifting: list[Any] = [] if num_workers or is_hugging_face(dataset) else [dataset]
+        self._source = Source(self)
+        if self._source.is_iterable:
+            common, held = streamed.common_generators(dataset), []
         else:
-            common = sampling.generators(self) if sampling.shard_of(self) else []
-            drifting = sampling.custom_samplers(self)
-        self._built_generators = digest_of([rng.get_state(found.value) for found in common])
-        self._built_length = None if self._iterable else mapped.length_of(dataset)
-        self._common_seed: int | None = None
-        self._drift = Drift(drifting, dataset)
+            sampling = Sampling.of(self)
+            held = sampling.generators()
+            common = held if sampling.shard else []
+        self._seeds = Seeds.of(_integer("seed", seed), is_given, common, held)
+        self._built_length = None if self._source.is_iterable else length_of(dataset)
         self._wants_fingerprint = fingerprint
         self._fingerprint: str | None = None
-        self._ranks: tuple[int, int] | None = None
-        self._start_at(Place())
-        self._iterated = False
+        self._start_at(ResumePoint())
+        self._was_iterated = False
 
     @classmethod
     def from_loader(
@@ -143,19 +140,21 @@ class DataLoader(data.DataLoader[_T_co]):
             options.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
             if not isinstance(loader.dataset, data.IterableDataset):
                 options["sampler"] = loader.sampler
-        if seed is None and isinstance(loader, DataLoader):
-            seed = loader._seed
-        return cls(loader.dataset, seed=seed, fingerprint=fingerprint, **options)
+        if seed is not None or not isinstance(loader, DataLoader):
+            return cls(loader.dataset, seed=seed, fingerprint=fingerprint, **options)
+        twin = cls(loader.dataset, seed=loader._seeds.seed, fingerprint=fingerprint, **options)
+        twin._seeds.is_given = loader._seeds.is_given
+        return twin
 
     @property
     def epoch(self) -> int:
         """The epoch from which the next batch comes."""
-        return self._passes.where().epoch
+        return self._counter.where().epoch
 
     @property
     def position(self) -> int:
-        """How many batches of that epoch have been handed out."""
-        return self._passes.where().position
+        """How many batches of that epoch the loop has got."""
+        return self._counter.where().position
 
     def epochs(self, n: int) -> Iterator[int]:
         """The epochs that are left of ``n``, from the restored one on.
@@ -164,39 +163,77 @@ class DataLoader(data.DataLoader[_T_co]):
         time, and its effects on small registered state are undone when the inner loop starts.
         """
         n = _integer("The number of epochs", n)
+        self._source.loop.claim()
         self._take_fingerprint()
-        return self._epochs.run(n)
+        return self._position.run(n)
+
+    def set_epoch(self, epoch: int) -> None:
+        """For a framework that owns the epoch number: the next pass is that epoch's.
+
+        It continues the restored pass if that is of the same epoch.
+        """
+        self._source.loop.claim()
+        with self._position.lock:
+            self._position.set_epoch(_count("The epoch", epoch))
+
+    def take(self, n: int) -> Taken:
+        """The pass up to its ``n``th batch, which then counts as over: an exact ``islice``."""
+        return Taken(self, _count("The number of batches", n))
+
+    def track(self, wrapper: Iterable[Any]) -> Tracked:
+        """Iterates a wrapper that reads ahead from this loader, and counts what the loop gets.
+
+        The wrapper must keep the order, and give one item for each batch.
+        """
+        if not hasattr(wrapper, "__iter__") and not hasattr(wrapper, "__getitem__"):
+            raise TypeError(
+                f"track takes something to iterate, and {type(wrapper).__name__} is not. Write "
+                "loader.track(Prefetcher(loader))."
+            )
+        self._take_fingerprint()
+        return Tracked(wrapper, self._counter, self._tell)
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
+        return self._iterate(None)
+
+    def _iterate(self, limit: int | None) -> LoaderIterator:
         self._take_fingerprint()
-        self._iterated = True
-        return LoaderIterator(self)
+        self._was_iterated = True
+        return LoaderIterator(self, limit, self._tell)
+
+    def _tell(self, batch: Any) -> None:
+        if hooks.observer:
+            hooks.observer.on_batch(self, batch)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in this loader's iterators, workers or manager."""
-        state = {k: v for k, v in vars(self).items() if k not in ("_passes", "_epochs", "_pool")}
-        return {**state, "_place": self._passes.resting or Place(self._passes.next_epoch)}
+        state = {k: v for k, v in vars(self).items() if k not in ("_position", "_counter")}
+        point = self._position.pinned or ResumePoint(self._position.known.next_epoch)
+        point = point._replace(passes=tuple(map(mapped.resolved, point.passes)))
+        own = {name: copy.copy(state[name]) for name in ("_source", "_seeds")}
+        return {**state, **own, "_point": point}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_at(vars(self).pop("_place"))
+        self._start_at(vars(self).pop("_point"))
 
-    def _start_at(self, place: Place) -> None:
-        self._passes = Passes(Group(RandomStateHost()))
-        self._epochs = Epochs(self._passes, place)
-        self._pool = Pool()
+    def _start_at(self, point: ResumePoint) -> None:
+        self._position = Position(LoaderSet(NoManager()), point)
+        self._counter = Counter(self._position, self._source.loop)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, as plain data."""
-        return self._capture()
+        return self._capture(stopping=False)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to a saved position. The next pass continues the saved one."""
         self._check(state_dict)
-        state = from_saved(state_dict)
+        source, position, (rank, world_size) = self._source, self._position, self._world()
+        state = from_saved(state_dict, source.digest)
+        source.loop.claim()
         self._take_fingerprint()
         # An iterable gives each rank other samples in a world of another size.
-        comparable = not self._iterable or state["world_size"] == self._world()[1]
+        comparable = not source.is_iterable or state["world_size"] == world_size
         then, now = state["fingerprint"], self._fingerprint
         if comparable and None not in (then, now) and then != now:
             warn(
@@ -205,62 +242,61 @@ class DataLoader(data.DataLoader[_T_co]):
                 "unseeded split, or changed files. If the change is meant, pass fingerprint=False.",
                 DataChangedWarning,
             )
-        self._seed, self._common_seed = state["seed"], state["common_seed"]
-        if state["built_digest"] != self._drift.digest:
-            forget_drift(state)
-        passes = self._passes
-        passes.early_drift = passes.undrift = None
+        self._seeds.load(state, rank)
+        before, position.undo_peeks = None, object
         if state["drift"] is not None:
-            passes.early_drift = self._drift.changes()
-            passes.undrift = partial(self._drift.apply, state["drift"])
-            passes.undrift()
-        self._epochs.load(state)
+            before, position.undo_peeks = source.changes(), partial(source.load, state["drift"])
+            position.undo_peeks()
+        position.load(state, before)
 
-    def _attach(
-        self, host: Host, rank: int, world_size: int, steps: Callable[[], int] = int
-    ) -> None:
-        """Called by the manager that holds this loader. ``steps`` gives its ``global_step``."""
-        self._ranks = rank, world_size
-        self._passes.join(group_of(host))
-        self._passes.group.steps = steps
-        # Now, since a loop may change the dataset before its first pass, and otherwise on resume.
-        self._take_fingerprint()
-
-    def _capture(self, *, stopping: bool = False) -> dict[str, Any]:
-        """With ``stopping``, training is over, so a pass that the loop left is not."""
-        rank, world_size = self._world()
-        place = self._passes.where(stopping=stopping)
+    def _capture(self, *, stopping: bool) -> dict[str, Any]:
+        source, seeds, (rank, world_size) = self._source, self._seeds, self._world()
+        with self._position.lock:
+            places = self._position.capture(stopping=stopping)
+        point, shards = places["place"], self._shards()[0]
+        # A stream that is under way is read again from how it began.
+        is_midway = source.is_iterable and any(
+            one.cursor and not streamed.has_ended(one.cursor) for one in point.passes
+        )
         state = {
-            "version": VERSION,
-            "epoch": place.epoch,
-            "position": place.position,
-            "seed": self._seed,
-            "common_seed": self._common(),
+            "epoch": point.epoch,
+            "position": point.position,
+            "seed": seeds.seed,
+            "common_seed": seeds.common_seed(max(shards, world_size)),
             "rank": rank,
             "world_size": world_size,
-            "iterable": self._iterable,
+            "iterable": source.is_iterable,
             "built_length": self._built_length,
-            "built_digest": self._drift.digest,
+            "built_digest": source.digest,
             "fingerprint": self._fingerprint,
-            "drift": self._drift.changes(),
-            **self._epochs.capture(stopping=stopping),
+            "drift": source.changes(quick=is_midway),
+            **places,
         }
+        if self._has_origins():
+            state["origins"] = seeds.capture()
         return to_saved(state)
 
+    def _has_origins(self) -> bool:
+        """Whether the order depends on how the generators were seeded, and not on `seed` alone."""
+        if self._source.is_iterable:
+            return by_process(self.dataset) is not None
+        shard = Sampling.of(self).shard
+        return bool(shard.by_batch) if shard else self._world()[1] > 1
+
     def _check(self, state: Mapping[str, Any]) -> None:
-        """Raise if the state is known not to fit, and change nothing."""
+        is_iterable = self._source.is_iterable
         for one in passes_of(state):
-            if one.cursor and state["iterable"] != self._iterable:
+            if one.cursor and state["iterable"] != is_iterable:
                 kinds = "a map-style", "an iterable"
                 raise MismatchError(
                     f"The loader was saved in mid-epoch over {kinds[state['iterable']]} dataset, "
-                    f"and has {kinds[self._iterable]} one now. Use the same data, or {START_OVER}"
+                    f"and has {kinds[is_iterable]} one now. Use the same data, or {START_OVER}"
                 )
-            if self._iterable:
+            if is_iterable:
                 streamed.check_layout(one, self.num_workers, self._world()[1])
             elif self._built_length != state["built_length"]:
                 # Otherwise the loop may yet resize the dataset, as it did before: the pass checks.
-                mapped.check_length(one, mapped.length_of(self.dataset))
+                mapped.check_length(one, length_of(self.dataset))
 
     def _take_fingerprint(self) -> None:
         if self._wants_fingerprint:
@@ -268,28 +304,54 @@ class DataLoader(data.DataLoader[_T_co]):
             self._fingerprint = fingerprint(self)
 
     def _world(self) -> tuple[int, int]:
-        if self._ranks is None and dist.is_available() and dist.is_initialized():
-            return dist.get_rank(), dist.get_world_size()
-        return self._ranks or (0, 1)
+        return self._position.loaders.host.world()
 
-    def _common(self) -> int:
-        """A seed on which the ranks agree, though each may have drawn its own."""
-        if self._common_seed is not None:
-            return self._common_seed
-        _, shards = (not self._iterable and sampling.shard_of(self)) or (0, 1)
-        return self._built_generators if max(shards, self._world()[1]) > 1 else self._seed
+    def _shards(self) -> tuple[int, bool]:
+        """Into how many the sampler divides its samples, and whether it is not torch's own."""
+        if self._source.is_iterable:
+            return 1, False
+        _, custom, shard, _ = Sampling.of(self)
+        return shard.ranks if shard and not shard.by_batch else 1, bool(custom)
 
-    def _open(self, one: Pass) -> Batches:
-        rank, world_size = self._world()
-        seed = rng.derive_seed(self._seed, *one.key, rank)
-        plan = Plan(one.epoch, world_size, seed, rng.derive_seed(self._common(), *one.key))
-        if one.drift is None:
-            one.drift = self._drift.changes()
-        elif not (self._iterable and streamed.has_ended(one.cursor)):
-            self._drift.apply(one.drift)  # the pass is made again, and changes it again
-        if self._iterable:
-            return streamed.StreamPass(self, one, plan)
-        return mapped.MapPass(self, one, plan, self._pool)
+    def _open(self, one: Pass, limit: int | None) -> tuple[Pass, Batches]:
+        plan = self._seeds.plan(one.key, self._world(), *self._shards())
+        return self._source.open(self, one, plan, limit)
+
+
+class Attached:
+    """A loader, as the manager that holds it sees it."""
+
+    def __init__(self, loader: DataLoader[Any], loaders: LoaderSet) -> None:
+        self._loader, position = loader, loader._position
+        position.loaders.members.remove(position)
+        position.loaders = loaders
+        loaders.members.append(position)
+        loader._source.loop.claim()
+        loader._source.leave_alone(loaders.host.objects())
+        # Now, since a loop may change the dataset before its first pass, and otherwise on resume.
+        loader._take_fingerprint()
+
+    @property
+    def was_iterated(self) -> bool:
+        return self._loader._was_iterated
+
+    def capture(self, *, stopping: bool = False) -> dict[str, Any]:
+        """With ``stopping``, training is over, so a pass that the loop left is not."""
+        self._loader._counter.check_read_ahead(partial(length_of, self._loader))
+        return self._loader._capture(stopping=stopping)
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        """Raise if the state is known not to fit, and change nothing."""
+        self._loader._check(state)
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+
+
+def attach(loaders: Iterable[DataLoader[Any]], host: Host) -> list[Attached]:
+    """Make these the loaders of one training loop, whose other state ``host`` holds."""
+    together = LoaderSet(host)
+    return [Attached(loader, together) for loader in loaders]
 
 
 def _integer(name: str, value: Any) -> int:
@@ -297,3 +359,9 @@ def _integer(name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}.") from None
+
+
+def _count(name: str, value: Any) -> int:
+    if (count := _integer(name, value)) < 0:
+        raise ValueError(f"{name} must not be negative, and is {count}.")
+    return count

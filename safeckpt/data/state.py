@@ -5,13 +5,22 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from safeckpt.data.places import Pass, Place
+import numpy as np
+import torch
+
+from safeckpt.data.position.points import EpochStart, Pass, ResumePoint
+from safeckpt.data.reading.mapped import resolved
+from safeckpt.data.reading.notices import START_OVER
 from safeckpt.errors import FormatVersionError, MismatchError
 
-VERSION = 1
-START_OVER = "restore with this loader's name in skip=[...] to start its epochs over."
+VERSION = 2
 _FIELDS = {"seed", "common_seed", "world_size", "iterable", "built_length", "built_digest"}
 _FIELDS |= {"fingerprint", "drift", "place", "anchor", "in_epochs"}
+# The stored names of each record's fields, in its order.
+_POINT = "next_epoch", "passes", "body", "cut", "marked"
+_PASS = "epoch", "turn", "position", "cursor", "drift"
+_START = "epoch", "mark", "turns", "above", "drift"
+_SHARED = frozenset({str, bytes, int, float, bool, type(None), torch.Tensor, np.ndarray})
 
 
 def passes_of(state: Any) -> list[Pass]:
@@ -23,48 +32,81 @@ def passes_of(state: Any) -> list[Pass]:
             "Upgrade safeckpt."
         )
     try:
-        if version == VERSION and state.keys() >= _FIELDS:
+        if version in (1, VERSION) and state.keys() >= _FIELDS:
             trees = [state["place"], *filter(None, [state["anchor"]])]
-            return [one for tree in trees for one in Place.from_tree(tree).passes]
-    except (KeyError, TypeError):
+            return [one for tree in trees for one in _point(tree).passes]
+    except (KeyError, TypeError, AttributeError):
         pass
     raise MismatchError(
         f"The saved state is not that of a safeckpt.DataLoader. Use the old loader, or {START_OVER}"
     )
 
 
-# Snapshots of the user's objects are pickles in memory, which is the quickest way to copy them and
-# to pass them between processes. No pickle is saved, and none that was saved is read.
-
-
 def to_saved(state: dict[str, Any]) -> dict[str, Any]:
-    return _converted(state, pickle.loads)
+    """In the lowest version that can hold it."""
+    state = _fresh(state | {key: state[key] and _tree(state[key]) for key in ("place", "anchor")})
+    is_new = _convert(state, pickle.loads) or "origins" in state
+    return {"version": VERSION if is_new else 1, **state}
 
 
-def from_saved(state: Mapping[str, Any]) -> dict[str, Any]:
-    return _converted(dict(state), pickle.dumps)
+def from_saved(saved: Mapping[str, Any], digest: str) -> dict[str, Any]:
+    """Changes fit only a sampler or a dataset that was built alike: ``digest`` tells."""
+    state = copy.deepcopy(dict(saved))
+    _convert(state, pickle.dumps)
+    if state["built_digest"] != digest:
+        state["drift"] = None
+        for point in filter(None, (state["place"], state["anchor"])):
+            for one in filter(None, [*point["passes"], point["body"]]):
+                one["drift"] = None
+    return state | {key: state[key] and _point(state[key]) for key in ("place", "anchor")}
 
 
-def forget_drift(state: dict[str, Any]) -> None:
-    state["drift"] = None
-    for place in filter(None, (state["place"], state["anchor"])):
-        for one in filter(None, [*place["passes"], place["body"]]):
-            one["drift"] = None
+def _tree(point: ResumePoint) -> dict[str, Any]:
+    passes = [dict(zip(_PASS, resolved(one), strict=True)) for one in point.passes]
+    start = point.start and dict(zip(_START, point.start, strict=True))
+    return dict(zip(_POINT, point, strict=True)) | {"passes": passes, "body": start}
 
 
-def _converted(state: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
-    state = copy.deepcopy(state)
-    drifts = [state["drift"]]
-    for place in filter(None, (state["place"], state["anchor"])):
-        place["passes"] = copy.deepcopy(place["passes"])  # the two may share theirs
-        if body := place["body"]:
-            body["drift"] = copy.deepcopy(body.get("drift"))
-            drifts.append(body["drift"])
-        for one in place["passes"]:
-            drifts.append(one["drift"])
-            for cursor in (one["cursor"] or {}).get("workers", ()):
-                if cursor["snapshot"] is not None:
-                    cursor["snapshot"] = convert(cursor["snapshot"])
-    for drift in filter(None, drifts):
-        drift.update({key: convert(value) for key, value in drift.items()})
-    return state
+def _point(tree: dict[str, Any]) -> ResumePoint:
+    passes = tuple(Pass(*(one[key] for key in _PASS)) for one in tree["passes"])
+    start = tree["body"] and EpochStart(*map(tree["body"].get, _START))
+    start = start and start._replace(peeks=start.peeks or 0)
+    return ResumePoint(tree["next_epoch"], passes, start, tree["cut"], tree["marked"])
+
+
+def _convert(state: dict[str, Any], convert: Callable[[Any], Any]) -> bool:
+    """Copies of the user's objects are pickles in memory, and plain values in a checkpoint.
+
+    Returns whether there is anything that version 1 lacks.
+    """
+    holders: list[tuple[Any, Any]] = [(state, "drift")]
+    is_new = False
+    for key in ("place", "anchor"):
+        # Fresh, since a checkpoint may have brought back one object for several places.
+        point = state[key] = state[key] and _fresh(state[key])
+        holders += [(point["body"], "drift")] if point and point["body"] else []
+        for one in point["passes"] if point else ():
+            cursor = one["cursor"] or {}
+            readers = cursor.get("readers", [])
+            holders += [(one, "drift"), (cursor.get("sampler", {}), "changes")]
+            holders += [(readers, index) for index in range(len(readers))]
+            for worker in cursor.get("workers", ()):
+                if worker["snapshot"] is not None:
+                    snapshot = worker["snapshot"] = convert(worker["snapshot"])
+                    is_new |= isinstance(snapshot, dict) and "iterator" in snapshot
+            is_new |= "sampler" in cursor
+    for holder, key in holders:
+        if holder and (changes := holder[key] if isinstance(holder, list) else holder.get(key)):
+            holder[key] = {name: convert(value) for name, value in changes.items()}
+            is_new |= not all(name.partition(".")[0].isdigit() for name in changes)
+    return is_new
+
+
+def _fresh(value: Any) -> Any:
+    """A copy that shares only arrays, which nothing here changes. ``deepcopy`` is too slow."""
+    kind = type(value)
+    if kind is dict:
+        return {key: _fresh(item) for key, item in value.items()}
+    if kind in (list, tuple):
+        return kind(value if _SHARED.issuperset(map(type, value)) else map(_fresh, value))
+    return value if kind in _SHARED else copy.deepcopy(value)

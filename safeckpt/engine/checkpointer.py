@@ -95,10 +95,7 @@ class Checkpointer:
         #: The run's step count. It is saved and restored.
         self.step = 0
         me = weakref.ref(self)  # a loader may outlive this, and must not keep its lock
-        for each in self.registry.of(LoaderAdapter):
-            each.target._attach(
-                self.registry, group.rank, group.size, lambda: getattr(me(), "step", 0)
-            )
+        self.registry.attach_loaders((group.rank, group.size), lambda: getattr(me(), "step", 0))
         self.writer = Writer(self.root, retention or Retention(), far)
         self.saver = Saver(self.writer, group, incremental, allow_nonfinite, progress)
         self.background: Background[Checkpoint | Literal[False]] = Background()
@@ -233,7 +230,7 @@ class Checkpointer:
             snapshot = self.snapshot(stopping=stopping)
             loaders = self.registry.of(LoaderAdapter)
             stepped = has_stepped or snapshot.optimizer_steps
-            idle = stepped and not any(each.target._iterated for each in loaders)
+            idle = stepped and not any(each.attached.was_iterated for each in loaders)
             self._history.check_setup(snapshot, [each.name for each in loaders if idle])
             return snapshot, facts
 

@@ -1,12 +1,13 @@
 """The objects of one manager: the order in which they are handled, and an epoch's replay."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from safeckpt import rng
+from safeckpt.data.loader import attach
 from safeckpt.format.encode import StateEncoder
 from safeckpt.interrupts import uninterrupted
 from safeckpt.state.base import Action, Adapter, Shared
@@ -17,6 +18,7 @@ from safeckpt.state.kinds import classify, members
 from safeckpt.state.modules.adapter import ModuleAdapter
 from safeckpt.state.objects.container import ContainerAdapter, ExtraAdapter
 from safeckpt.state.objects.generators import GlobalRandomAdapter
+from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.optim.optimizer import OptimizerAdapter
 
 A = TypeVar("A", bound=Adapter[Any])
@@ -114,6 +116,22 @@ class Registry:
             yield from adapter.target.buffers()
 
     # The loaders' host.
+
+    def attach_loaders(self, world: tuple[int, int], steps: Callable[[], int]) -> None:
+        self._world, self._steps = world, steps
+        adapters = self.of(LoaderAdapter)
+        attached = attach([adapter.target for adapter in adapters], self)
+        for adapter, each in zip(adapters, attached, strict=True):
+            adapter.attached = each
+
+    def world(self) -> tuple[int, int]:
+        return self._world
+
+    def steps(self) -> int:
+        return self._steps()
+
+    def objects(self) -> list[object]:
+        return [adapter.target for adapter in self.adapters.values()]
 
     def mark(self) -> Any:
         with rng.preserved() as random:  # someone's state_dict() may draw from it

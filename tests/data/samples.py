@@ -7,6 +7,19 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler, default_collate, get_worker_info
 
+from safeckpt.data.host import NoManager
+from safeckpt.data.loader import attach
+
+
+class Rank(NoManager):
+    def __init__(self, rank, size):
+        self.world = lambda: (rank, size)
+
+
+def on_rank(loader, rank, size):
+    attach([loader], Rank(rank, size))
+    return loader
+
 
 def seed_all(seed):
     random.seed(seed)

@@ -7,7 +7,6 @@ import pytest
 from torch.utils import data
 
 from safeckpt import DataLoader, MismatchError
-from safeckpt.data.host import RandomStateHost
 from tests.data import samples
 from tests.data.samples import ids, plain, read
 
@@ -81,14 +80,14 @@ def test_a_pass_needs_its_worker_count_and_world_size_and_the_next_epoch_does_no
     state = saved_after(loader, 1)[1]
     more_workers = DataLoader(samples.Buffered(), 2, num_workers=2)
     more_ranks = DataLoader(samples.Buffered(), 2)
-    more_ranks._attach(RandomStateHost(), 1, 2)
+    samples.on_rank(more_ranks, 1, 2)
     for other, words in (more_workers, "num_workers=0.*=2"), (more_ranks, "world_size=1.*=2"):
         with pytest.raises(MismatchError, match=words):
-            other._check(state)
+            other.load_state_dict(state)
         other.load_state_dict(loader.state_dict())
         assert sorted(ids(other)) == list(range(10))
     with pytest.raises(MismatchError, match="iterable dataset, and has a map-style"):
-        DataLoader(samples.Noisy())._check(state)
+        DataLoader(samples.Noisy()).load_state_dict(state)
 
 
 def test_a_stream_that_has_become_too_short_is_an_error():

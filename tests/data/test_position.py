@@ -8,7 +8,6 @@ import torch
 from torch.utils import data
 
 from safeckpt import CheckpointWarning, DataLoader, FormatVersionError, MismatchError
-from safeckpt.data.host import RandomStateHost
 from tests.data import loops, samples
 from tests.data.samples import draws, ids, read, seed_all
 
@@ -23,9 +22,9 @@ def advanced(loader, batches):
     return read(itertools.islice(iterator, batches)), loader.state_dict()
 
 
-def at(loader, **options):
+def at(loader, stopping=False):
     resumed = build()
-    resumed.load_state_dict(loader._capture(**options))
+    resumed.load_state_dict(loader._capture(stopping=stopping))
     return resumed.epoch, resumed.position
 
 
@@ -183,7 +182,7 @@ def world(size, length, states=None, batch=2, drop_last=False):
     for rank in range(size):
         sampler = data.DistributedSampler(range(length), size, rank)
         loader = DataLoader(range(length), batch, sampler=sampler, drop_last=drop_last)
-        loader._attach(RandomStateHost(), rank, size)
+        samples.on_rank(loader, rank, size)
         if states:
             loader.load_state_dict(states[rank % len(states)])
         loaders.append(loader)
@@ -244,7 +243,7 @@ def test_a_foreign_state_is_refused(state):
 
 def test_a_newer_state_is_refused():
     with pytest.raises(FormatVersionError, match="Upgrade"):
-        build().load_state_dict({**build().state_dict(), "version": 2})
+        build().load_state_dict({**build().state_dict(), "version": 3})
 
 
 def leaves(tree):

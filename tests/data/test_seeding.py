@@ -10,8 +10,7 @@ import torch
 from torch.utils import data
 
 from safeckpt import DataLoader
-from safeckpt.data.host import RandomStateHost
-from safeckpt.data.reach import reachable
+from safeckpt.data.seeds.reach import reachable
 from tests.data import samples
 from tests.data.samples import draws, ids, read, seed_all
 
@@ -35,7 +34,7 @@ def test_no_draw_repeats_across_workers_epochs_ranks_or_generators(kind):
     seen = []
     for rank in range(2):
         loader = DataLoader(kind(12), 2, num_workers=2, seed=0, fingerprint=False)
-        loader._attach(RandomStateHost(), rank, 2)
+        samples.on_rank(loader, rank, 2)
         seen += noise(read(loader) + read(loader))
     assert len(set(seen)) == len(seen) == 2 * 2 * 12 * 6
 
@@ -189,7 +188,7 @@ def test_a_distributed_sampler_gives_a_new_partition_each_epoch(by_hand):
         dataset = samples.Noisy(12)
         sampler = data.DistributedSampler(dataset, 2, rank)
         loader = DataLoader(dataset, 2, sampler=sampler)  # each rank draws another seed
-        loader._attach(RandomStateHost(), rank, 2)
+        samples.on_rank(loader, rank, 2)
         orders.append([])
         for epoch in loader.epochs(2):
             if by_hand:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from safeckpt import rng
+from safeckpt.data.loader import Attached
 from safeckpt.errors import MismatchError
 from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved
 
@@ -13,20 +14,21 @@ class LoaderAdapter(Adapter[Any]):
     keeps_device = True  # its state holds the marks of the other objects
     #: Set for the save at the end of training, which resumes where the loop stopped.
     stopping = False
+    attached: Attached  # by the registry
 
     def capture(self) -> Captured:
-        return Captured(self.target._capture(stopping=self.stopping))
+        return Captured(self.attached.capture(stopping=self.stopping))
 
     def counterparts(self, outline: Saved) -> Iterator[tuple[Any, Any]]:
         return iter(())
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         try:
-            self.target._check(saved.state)
+            self.attached.check(saved.state)
         except MismatchError as error:
             restoring.problems.append(f"{self.name}: {error}")
         _drop_marks(saved.state, restoring.skipped)
-        return lambda: self.target.load_state_dict(saved.state)
+        return lambda: self.attached.load(saved.state)
 
 
 def _drop_marks(state: Any, names: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""Running a reader's tasks through torch's loader, which brings the workers and the pinning."""
+"""Running a reader's jobs through torch's loader, which brings the workers and the pinning."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,13 +6,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from safeckpt.data.reading.changes import Watch
+from safeckpt.data.seeds.threads import LoopThread
 from safeckpt.signals.workers import shield_worker, starting_workers
 
 
 class Reader(Dataset[Any]):
-    """What torch takes for the dataset: an index is a task, and the item is a whole batch."""
+    """What torch takes for the dataset: an index is a job, and the item is a whole batch."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], watch: Watch | None = None, loop: LoopThread | None = None
+    ) -> None:
+        # A worker makes a watch of its own, and has no training loop.
+        self.watch, self.loop = (None, None) if loader.num_workers else (watch, loop)
         self.dataset: Any = loader.dataset
         self.collate_fn = loader.collate_fn
         self.in_worker = False
@@ -31,9 +37,9 @@ def set_worker_info(name: str, value: object) -> None:
 
 
 def driver(
-    loader: DataLoader[Any], reader: Reader, tasks: Iterable[Any], seed: int, **changes: Any
+    loader: DataLoader[Any], reader: Reader, jobs: Iterable[Any], seed: int, **changes: Any
 ) -> DataLoader[Any]:
-    """A torch loader that hands ``tasks`` to the workers in turn, with ``loader``'s settings."""
+    """A torch loader that hands ``jobs`` to the workers in turn, with ``loader``'s settings."""
     names = "num_workers", "pin_memory", "pin_memory_device"
     of_workers = "timeout", "multiprocessing_context", "prefetch_factor"
     options = {
@@ -42,7 +48,7 @@ def driver(
     return _Driver(
         reader,
         batch_size=None,
-        sampler=tasks,
+        sampler=jobs,
         collate_fn=_unchanged,
         worker_init_fn=reader.start_worker,
         generator=torch.Generator().manual_seed(seed),
@@ -51,13 +57,13 @@ def driver(
 
 
 def run(
-    loader: DataLoader[Any], reader: Reader, tasks: Iterable[Any], seed: int, **changes: Any
+    loader: DataLoader[Any], reader: Reader, jobs: Iterable[Any], seed: int, **changes: Any
 ) -> Iterator[Any]:
-    """The results of ``tasks``, in order."""
+    """The results of ``jobs``, in order."""
     if not loader.num_workers and not loader.pin_memory:
         # Torch has nothing to add, and skipping its bookkeeping pays for part of the seeding.
-        return map(reader.__getitem__, tasks)
-    return start(driver(loader, reader, tasks, seed, **changes))
+        return map(reader.__getitem__, jobs)
+    return start(driver(loader, reader, jobs, seed, **changes))
 
 
 def start(loader: DataLoader[Any]) -> Iterator[Any]:

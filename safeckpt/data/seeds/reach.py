@@ -20,7 +20,7 @@ _BUDGET = 10_000
 _LEAST_BUDGET = 32
 _PROBES = 8
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
-_OPAQUE = (torch.Tensor, np.ndarray, np.generic, type, types.ModuleType, logging.Logger, DataLoader)
+OPAQUE = (torch.Tensor, np.ndarray, np.generic, type, types.ModuleType, logging.Logger, DataLoader)
 
 
 class Found(NamedTuple):
@@ -66,7 +66,7 @@ def _walk(queue: deque[Found], *skipped: set[int]) -> Iterator[Found]:
             continue
         seen.add(id(found.value))
         yield found
-        if not issubclass(type(found.value), _OPAQUE + rng.GENERATOR_TYPES):
+        if not issubclass(type(found.value), OPAQUE + rng.GENERATOR_TYPES):
             for name, child, budget in _children(found, (seen, *skipped)):
                 if type(child) not in _ATOMS:
                     queue.append(Found(f"{found.path}.{name}", child, found.value, budget))

@@ -2,7 +2,7 @@
 
 import ctypes
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from safeckpt import rng
-from safeckpt.data.reach import Found
+from safeckpt.data.seeds.reach import Found
+from safeckpt.data.seeds.threads import LoopThread
 
+GLOBALS = "python", "numpy", "torch"
 _MT19937_STATE = ctypes.c_char * 2500  # 624 words and an index
 
 
@@ -20,23 +22,38 @@ class Streams:
 
     On the way out they are as they were. With ``lasting``, the private streams go on in the next
     ``with`` from where they stopped; without it they have to be seeded each time. In a worker no
-    training loop needs guarding, so ``guard=False`` makes ``with`` do nothing.
+    training loop needs guarding, so ``guard=False`` makes ``with`` do nothing. So does a thread to
+    which ``loop`` does not lend the generators.
     """
 
-    def __init__(self, held: Sequence[Found], *, lasting: bool, guard: bool = True) -> None:
+    def __init__(
+        self,
+        held: Sequence[Found],
+        *,
+        lasting: bool,
+        guard: bool = True,
+        loop: LoopThread | None = None,
+    ) -> None:
         self._held = {found.path: found.value for found in held}
         if torch.cuda.is_initialized():
             self._held["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
-        self._lasting = lasting
-        self._guard = guard
+        self._lasting, self._guard, self._loop = lasting, guard, loop if guard else None
         self._bits = np.random.MT19937(0)
         self._outer: Any = None
         self._own: Any = None
+        self._is_inside, self._insists = True, False
         if not guard:
             set_bit_generator(self._bits)
 
+    def insisting(self) -> "Streams":
+        """For one ``with`` that decides the order of a pass, and so is seeded on any thread."""
+        self._insists = True
+        return self
+
     def __enter__(self) -> None:
-        if self._guard:
+        self._is_inside = self._loop is None or self._loop.lends_generators() or self._insists
+        self._insists = False
+        if self._guard and self._is_inside:
             self._outer = self._take()
             if self._own is None:
                 set_bit_generator(self._bits)
@@ -44,19 +61,24 @@ class Streams:
                 self._put(self._own)
 
     def __exit__(self, *exception: object) -> None:
-        if self._guard:
+        if self._guard and self._is_inside:
             if self._lasting:
                 self._own = self._take()
             self._put(self._outer)
 
-    def seed(self, seed: int) -> None:
-        """Start every stream anew. Call it, and the methods below, inside ``with``."""
-        random.seed(seed)
+    def seed(self, seed: int, but: Mapping[str, int] = {}) -> None:
+        """Start every stream anew, those in ``but`` from seeds of their own.
+
+        Call it, and the methods below, inside ``with``.
+        """
+        if not self._is_inside:
+            return
+        random.seed(but.get("python", seed))
         # Both are Mersenne twisters that read 32 bits: the same half would give the same stream.
-        np.random.seed(seed >> 32)
-        torch.default_generator.manual_seed(seed)
+        np.random.seed(but.get("numpy", seed) >> 32)
+        torch.default_generator.manual_seed(but.get("torch", seed))
         for path, generator in self._held.items():
-            rng.reseed(generator, rng.derive_seed(seed, path))
+            rng.reseed(generator, rng.derive_seed(but.get(path, seed), path))
 
     def state(self) -> dict[str, Any]:
         """Where the streams stand, in types that a checkpoint can hold and that pickle quickly."""
@@ -68,6 +90,11 @@ class Streams:
             "torch": torch.get_rng_state().numpy(),
             "held": held,
         }
+
+    def state_outside(self) -> dict[str, Any]:
+        """The same, of lasting streams, from outside ``with``."""
+        with self.insisting():
+            return self.state()
 
     def set_state(self, state: dict[str, Any]) -> None:
         version, words, gaussian = state["python"]

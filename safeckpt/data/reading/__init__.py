@@ -1,0 +1,1 @@
+"""Reading the batches of one pass, from any position."""

@@ -1,0 +1,1 @@
+"""The random generators under which data is read."""
