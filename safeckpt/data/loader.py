@@ -205,6 +205,10 @@ class DataLoader(data.DataLoader[_T_co]):
         if hooks.observer:
             hooks.observer.on_batch(self, batch)
 
+    def __del__(self) -> None:
+        if source := vars(self).get("_source"):  # whose cycles only the garbage collector frees
+            source.stop_workers()
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in this loader's iterators, workers or manager."""
         state = {k: v for k, v in vars(self).items() if k not in ("_position", "_counter")}
@@ -281,7 +285,7 @@ class DataLoader(data.DataLoader[_T_co]):
         if self._source.is_iterable:
             return by_process(self.dataset) is not None
         shard = Sampling.of(self).shard
-        return bool(shard.by_batch) if shard else self._world()[1] > 1
+        return bool(shard.by_batch) if shard else self._world()[1] > 1 or bool(self._seeds.drawn)
 
     def _check(self, state: Mapping[str, Any]) -> None:
         is_iterable = self._source.is_iterable

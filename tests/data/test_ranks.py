@@ -87,6 +87,15 @@ def test_a_resume_under_other_seeds_keeps_the_order_and_a_new_rank_gets_its_own(
         assert (read(resumed) == expected) == is_same
 
 
+@pytest.mark.parametrize("sizes", [(1, 2), (2, 1)])
+def test_a_pass_keeps_its_order_in_a_world_of_another_size(sizes):
+    first, resumed = (on_rank(DataLoader(ROWS, 4, shuffle=True), 0, size) for size in sizes)
+    batches = iter(first)
+    next(batches)
+    resumed.load_state_dict(first.state_dict())
+    assert read(resumed) == read(batches)
+
+
 def accelerates(rank, size, generator, split=False):
     from accelerate.data_loader import BatchSamplerShard
 

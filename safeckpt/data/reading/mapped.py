@@ -103,7 +103,7 @@ class MapPass:
         self._last = min(filter(None, (task.limit, indices.last)), default=None)
         self._fixed: dict[str, Any] = {"length": length, "progress": self.progress}
         if not is_of_first_release(one.cursor):
-            self._fixed |= {**RULES, "ranks": indices.layout}
+            self._fixed |= {**RULES, "ranks": indices.layout, "order": indices.order}
         self._readers = self._as_saved(loader, cursor)
         began = list(self._readers)
         if not loader.num_workers:

@@ -22,6 +22,14 @@ def other_order(name: str) -> str:
     )
 
 
+def other_sharding(name: str) -> str:
+    return (
+        f"{name} divides the batches among ranks otherwise than in the pass that was saved, so "
+        "the rest of that pass repeats some samples and skips others. To avoid it, change between "
+        "one process and several at an epoch's end."
+    )
+
+
 def lasting(name: str) -> str:
     return (
         f"{name} is an iterator that goes on from one pass to the next. It cannot be saved, so a "

@@ -36,6 +36,9 @@ class Pool:
         self._is_of_streams = False
         self.are_new = True  # the workers of the latest pass
 
+    def forget(self) -> None:
+        self._kept = None
+
     def forget_streams(self) -> None:
         """The next pass over a stream starts new workers."""
         if self._is_of_streams:

@@ -44,6 +44,13 @@ class Indices:
             task.tell(notices.old_order(sampling.name, "gave each rank an order of its own"))
             shard = None
         self._shard = shard
+        # A pass keeps the seeds that it began with, in a world of any size.
+        order = "origins" if task.plan.world_size > 1 and not shard else None
+        self.order = (
+            "dealt" if shard and shard.by_batch else cursor.get("order") if cursor else order
+        )
+        if cursor and bool(shard and shard.by_batch) != (cursor.get("order") == "dealt"):
+            task.tell(notices.other_sharding(sampling.name))
         self._rank, self.ranks = (shard.rank, shard.ranks) if shard else (0, 1)
         self._batched = loader.batch_sampler is not None
         self._position, self._offset = task.one.position, cursor.get("offset", 0)
@@ -72,7 +79,9 @@ class Indices:
             return derive_seed(
                 plan.shard_seed if shard.by_batch else plan.common_seed, "sampler"
             ), {}
-        return derive_seed(plan.seed, "sampler"), {} if self._is_old else dict(plan.sampler_seeds)
+        return derive_seed(plan.seed, "sampler"), dict(
+            plan.sampler_seeds
+        ) if self.order == "origins" else {}
 
     def _start_custom(self, cursor: dict[str, Any]) -> None:
         sampling, watch = self._sampling, self._task.samplers

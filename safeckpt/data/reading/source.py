@@ -46,6 +46,9 @@ class Source:
         vars(self).update(state)
         self._detach()
 
+    def stop_workers(self) -> None:
+        self._pool.forget()
+
     def leave_alone(self, objects: Iterable[object]) -> None:
         """The manager saves these, wherever the dataset or the sampler holds them."""
         self._samplers.saved_elsewhere = self._dataset.saved_elsewhere = list(objects)

@@ -52,10 +52,10 @@ class Seeds:
         """``is_custom`` says that the sampler is not torch's, so that it may shard in any way."""
         rank, size = world
         origins = {}
-        if size > 1:
-            if self.drawn is None:
-                state = rng.get_global_state()
-                self.drawn = {name: digest_of(state[name]) for name in GLOBALS}
+        if size > 1 and self.drawn is None:
+            state = rng.get_global_state()
+            self.drawn = {name: digest_of(state[name]) for name in GLOBALS}
+        if self.drawn is not None:
             origins = {**(self.drawn if is_custom or not self.is_given else {}), **self.held}
         return Plan(
             key[0],
