@@ -39,7 +39,6 @@ class Catalog:
         self.ignored: set[Name] = set()
         self._others: list[Name] = []  # as of the last survey
         self._committed: set[Name] = set()
-        self._unfinished: set[Name] = set()  # they have a manifest, torn by a crash
         self._metrics: dict[Name, Mapping[str, Any]] = {}
 
     def __str__(self) -> str:
@@ -61,7 +60,7 @@ class Catalog:
             self.ignored.intersection_update(names)
             self._metrics = {name: self._metrics[name] for name in names if name in self._metrics}
             new = [n for n in names if n not in self._committed and n not in self.ignored]
-            found = parallel_map(self._is_committed, new, self.root.store.threads)
+            found = parallel_map(self.root.is_committed, new, self.root.store.threads)
             self._committed.update(name for name, yes in zip(new, found, strict=True) if yes)
             others = self._others = [name for name in new if name not in self._committed]
             # One that was deleted since the listing may have made way for one that it missed.
@@ -92,11 +91,6 @@ class Catalog:
         """False once one of them has been found deleted, which makes their listing stale."""
         return self._committed.issuperset(names)
 
-    def _is_committed(self, name: Name) -> bool:
-        if name in self._unfinished:
-            return not self.root.is_unfinished(name)
-        return self.root.is_committed(name)
-
     def add(self, name: Name, stored: Stored) -> None:
         self._committed.add(name)
         self._metrics[name] = stored.metrics
@@ -116,9 +110,8 @@ class Catalog:
         return {name: stored for name, stored in zip(names, found, strict=True) if stored}
 
     def reject(self, name: Name, error: CorruptCheckpointError) -> None:
-        if self.root.is_unfinished(name):
+        if not self.root.is_committed(name):  # it was deleted under the reader
             self._committed.discard(name)
-            self._unfinished.add(name)
         else:
             self.corrupt[name] = str(error)
             self.distrusted.add(name)

@@ -4,7 +4,6 @@ Every rank makes the same calls in the same order, and a failure on one is raise
 """
 
 import contextlib
-import functools
 import logging
 import os
 import time
@@ -271,7 +270,7 @@ class Checkpointer:
 
         self.group.everywhere("async_save()", copy)
         stall = time.monotonic() - capture.started
-        work = functools.partial(write or self.write, capture, stall)
+        work = partial(write or self.write, capture, stall)
         return self.background.start(self.group.in_background(work))
 
     def wait_for_mirror(self, *, everything: bool = False, together: bool = True) -> None:

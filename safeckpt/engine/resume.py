@@ -128,7 +128,7 @@ def _is_empty(group: Group, root: Root) -> bool:
     """Rank 0 found nothing. That must not start a run over whose checkpoints are elsewhere."""
 
     def latest() -> Name | None:
-        return next((n for n in reversed(root.names()) if not root.is_unfinished(n)), None)
+        return next((n for n in reversed(root.names()) if root.is_committed(n)), None)
 
     def judge(found: list[Name | None]) -> bool:
         if any(found) and not latest():  # else a job that is being replaced has just saved

@@ -14,7 +14,6 @@ from typing import TypeVar
 
 from safeckpt.storage.base import FULL, OUTAGES, Content, ReadInto, Store, split
 from safeckpt.storage.retries import Retrier, TransientError
-from safeckpt.storage.staging import STAGED as STAGED
 from safeckpt.storage.staging import Leftovers, staged_path
 
 try:

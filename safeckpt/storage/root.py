@@ -11,7 +11,8 @@ from typing import NamedTuple
 from safeckpt import hooks
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Store, join
-from safeckpt.storage.local import STAGED
+from safeckpt.storage.paths import unescape
+from safeckpt.storage.staging import STAGED
 from safeckpt.threads import parallel_map
 
 MANIFEST = "manifest.json"
@@ -87,7 +88,9 @@ class Root:
     def at(cls, location: Location, options: Options = None, use: hooks.Use = "root") -> "Root":
         root = cls(*resolve(location, options, use))
         if root.store.os_path(root.path):
-            root.spelled = os.path.abspath(os.path.expanduser(str(location).split("://")[-1]))
+            scheme, _, path = str(location).rpartition("://")
+            path = unescape(path) if scheme == "file" else path
+            root.spelled = os.path.abspath(os.path.expanduser(path))
         return root
 
     def __str__(self) -> str:
@@ -126,14 +129,6 @@ class Root:
                 if size < store.size(join(directory, file)):
                     return False
         return True
-
-    def is_unfinished(self, name: Name) -> bool:
-        """Whether a directory that does not read is no checkpoint, as opposed to a corrupt one.
-
-        It was deleted under the reader, or its manifest was torn on a mount with no rename.
-        """
-        files = self.store.names(self.directory(name))
-        return MANIFEST not in files or any(map(is_staged_manifest, files))
 
     def begin(self, name: Name) -> None:
         self.store.make_directory(self.directory(name))

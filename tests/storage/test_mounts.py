@@ -17,7 +17,7 @@ from safeckpt.storage import may_pass, resolve
 from safeckpt.storage.local import LocalStore
 from tests.storage.contents import sized
 from tests.storage.disk_model import DiskModel, lay_out
-from tests.storage.jobs import Job, litter, steps
+from tests.storage.jobs import Job, damage, litter, steps
 from tests.storage.places import on
 
 pytestmark = on("disk")
@@ -176,6 +176,9 @@ def test_a_mount_that_neither_renames_nor_deletes_takes_a_run_and_new_files(plac
             job.save(step)
         job.close()
     assert (Job.at(place).restore(), steps(place)) == (6, [1, 2, 3, 4, 5, 6])
+    damage(place, safeckpt.open_checkpoint(place.url()))  # beside a staged manifest that stays
+    with pytest.warns(safeckpt.CorruptCheckpointWarning):
+        assert Job.at(place).restore() == 5
 
     safeckpt.save({"w": torch.ones(1)}, place.url("file"))
     with pytest.raises(OSError, match=r"refuses to rename.*another name"):

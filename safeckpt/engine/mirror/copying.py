@@ -68,14 +68,16 @@ def copy_files(
         text = _checked(source, join(stored.path, rank_file(rank)), stored.body.ranks[rank])
         store.write(join(directory, rank_file(rank)), len(text), lambda: in_pieces(text))
 
-    try:
+    def copy_all() -> None:
         parallel_map(copy, sorted(reads, key=lambda file: -file.record.data_size), store.threads)
+        parallel_map(copy_table, range(len(stored.body.ranks)), store.threads)
+
+    try:
+        store.fill_directory(directory, copy_all)
     except OSError:
         if damage:
             raise damage[0] from None
         raise
-    parallel_map(copy_table, range(len(stored.body.ranks)), store.threads)
-    store.sync_directory(directory)
     return manifest
 
 
