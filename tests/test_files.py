@@ -246,3 +246,13 @@ def test_several_saves_in_one_stream_load_in_turn(opened):
     assert [safeckpt.load(stream) for _ in range(2)][1] == values[1]
     with pytest.raises(safeckpt.CorruptCheckpointError, match="was written with"):
         safeckpt.load(stream)
+
+
+def test_saves_in_torchs_old_format_are_read_from_a_stream_one_by_one():
+    stream = io.BytesIO()
+    for at in range(2):
+        torch.save(torch.tensor(at), stream, _use_new_zipfile_serialization=False)
+    safeckpt.save(torch.tensor(2), stream)
+    stream.seek(0)
+    with pytest.warns(safeckpt.CheckpointWarning, match="not written by safeckpt"):
+        assert [safeckpt.load(stream).item() for _ in range(3)] == [0, 1, 2]

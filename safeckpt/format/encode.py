@@ -173,7 +173,7 @@ class StateEncoder(TreeEncoder):
             self.uses[first:] = [(value, payload) for _, payload in self.uses[first:]]
         if attributes:
             self.descend(value)[-1] = ATTRIBUTES
-            nodes += [[ATTRIBUTES, {"dict": self._attributes(attributes)}]]
+            nodes += [[ATTRIBUTES, {"dict": self._attributes(attributes, type(value))}]]
             self.path.pop()
         return {"instance": {"class": form.name, "kind": kind, "parts": nodes}}
 
@@ -206,14 +206,15 @@ class StateEncoder(TreeEncoder):
         self.own_shards.update(payload.name for _, payload in self.uses[first:])
         return node
 
-    def _attributes(self, attributes: Parts) -> list[Any]:
+    def _attributes(self, attributes: Parts, owner: type) -> list[Any]:
         """Those that can be stored. The first release saved a tensor and dropped them all."""
         nodes, first, is_inner = [], len(self.uses), self._is_in_attribute
         self._is_in_attribute = True
         for name, item in attributes.items():
             undo = self._undo()
             try:
-                if is_inner:  # tensors that name each other would never end
+                # Tensors that name each other would never end, and a load hides no method.
+                if is_inner or callable(getattr(owner, name, None)):
                     raise UnsupportedTypeError
                 nodes += self.pairs({name: item})
                 self.version = 2
@@ -299,7 +300,7 @@ class StateEncoder(TreeEncoder):
             if not options and not attributes:
                 return data
             options = {"data": data, **options}
-        if attributes and (nodes := self._attributes(attributes)):
+        if attributes and (nodes := self._attributes(attributes, torch.Tensor)):
             options["attributes"] = nodes
         return options["data"] if options.keys() == {"data"} else {"torch.Tensor": options}
 

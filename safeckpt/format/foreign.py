@@ -15,6 +15,7 @@ from safeckpt.errors import CorruptCheckpointError, UnsupportedTypeError, warn
 from safeckpt.format import single
 from safeckpt.format.manifest import MAX_MANIFEST_BYTES
 from safeckpt.format.reader import present
+from safeckpt.format.streams import NextSave
 from safeckpt.format.values import mapped
 from safeckpt.storage.base import Source
 from safeckpt.storage.local import LocalStore
@@ -70,7 +71,12 @@ def _read_pickle(
     local = isinstance(source, LocalStore)
     with open(path, "rb") if local else _download(source, path, size) as file:
         try:
-            return torch.load(file, map_location=map_location, weights_only=weights_only, **options)
+            is_zip = file.read(len(_ZIP)) == _ZIP
+            file.seek(0)
+            value = torch.load(file, map_location, weights_only=weights_only, **options)
+            if isinstance(source, NextSave) and not is_zip:  # another save may follow
+                source.end_at(file.tell())
+            return value
         except pickle.UnpicklingError as error:
             if not weights_only:
                 raise CorruptCheckpointError(f"{where} is damaged: {error}") from error

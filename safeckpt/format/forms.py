@@ -32,6 +32,15 @@ from safeckpt.format.stored import Array, Block
 from safeckpt.format.tree import STANDARD_TYPES, UNSET, Parts, plain_form
 
 _PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+#: What a flag calls to make a combination.
+_COMBINING: tuple[str, ...] = (
+    "_missing_",
+    "_create_pseudo_member_",
+    "_numeric_repr_",
+    "__setattr__",
+    "__getattr__",
+)
+_COMBINING += ("_iter_member_", "_iter_member_by_value_", "_iter_member_by_def_")
 _STANDARD = ("builtins", "collections", "dataclasses", "enum")
 _IN_C = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _DESCRIPTOR = ("__get__", "__set__", "__delete__")
@@ -175,7 +184,7 @@ class Form:
         if registration and registration.encode:
             return "encoded", {"value": registration.encode(value)}
         if issubclass(self.cls, torch.Tensor):
-            if reason := subclasses.refusal(value):
+            if reason := subclasses.refusal(value, has_slots=bool(self._slots)):
                 raise Unfit(reason)
             try:
                 return "tensor", subclasses.take_apart(value)
@@ -208,11 +217,18 @@ class Form:
     def _members(self) -> dict[str, Any]:
         return cast(dict[str, Any], static(self.cls, "_member_map_"))
 
-    @property
+    @functools.cached_property
     def _combines(self) -> bool:
-        """Whether it may make values that are not its members, as flags do."""
-        is_flag = issubclass(self.cls, enum.Flag)
-        return bool(self.registration) or (is_flag and not _own(self.cls, "_missing_"))
+        """Whether it may make values that are not its members: a flag, by standard code alone."""
+        if self.registration:
+            return True
+        mixed_in = static(self.cls, "_member_type_")
+        return (
+            issubclass(self.cls, enum.Flag)
+            and type(self.cls) is enum.EnumMeta
+            and (mixed_in is object or mixed_in is int)
+            and not _own(self.cls, *_COMBINING)
+        )
 
     def _declared_parts(self, value: Any) -> tuple[Parts, list[str]]:
         """Its fields, and the names of any attributes besides."""
@@ -228,10 +244,12 @@ class Form:
                     parts[field] = rest.pop(field)
                 else:
                     parts.setdefault(UNSET, []).append(field)
-        return parts, [name for name in rest if not self._is_derived(name)]
+            parts |= {name: rest.pop(name) for name in list(rest) if self._is_cached(name)}
+        return parts, [name for name in rest if name != "__orig_class__"]
 
-    def _is_derived(self, name: str) -> bool:
-        return name == "__orig_class__" or type(static(self.cls, name)) is functools.cached_property
+    def _is_cached(self, name: str) -> bool:
+        """Its value is state like any other: it may be random, or have been changed since."""
+        return name not in self.fields and type(static(self.cls, name)) is functools.cached_property
 
     def _reduced(self, value: Any) -> Parts:
         """As ``copy`` and ``pickle`` see it, if that calls on nothing but the class itself."""
@@ -320,7 +338,7 @@ class Form:
         unset = parts.pop(UNSET, [])
         if type(unset) is not list or any(type(name) is not str for name in unset):
             raise ValueError("the unset fields are no list of names")
-        self._match([*parts, *unset], ordered=False)
+        self._match([name for name in (*parts, *unset) if not self._is_cached(name)], ordered=False)
         return self.with_attributes(parts)
 
     def _revived(self, parts: Parts) -> Any:
@@ -401,6 +419,10 @@ def _own(cls: type, *names: str) -> str | None:
         owner = next((b for b in _bases(cls) if name in of_type(b, "__dict__")), object)
         method = static(owner, name)
         if default_name(owner).partition(".")[0] in _STANDARD:
+            continue
+        if type(method) is types.MethodType:  # enum binds one of its own to each flag
+            method = method.__func__
+        if method is hex or method is repr:  # how a flag shows its unknown bits
             continue
         if type(method) is types.FunctionType:
             # `python -c` has the file name of the functions that dataclasses makes.

@@ -33,6 +33,10 @@ class NextSave(StreamSource):
         if single.is_ours(self, ""):
             self._size = min(self._size, _length(self))
 
+    def end_at(self, size: int) -> None:
+        """For a format whose length only its own reader finds."""
+        self._size = size
+
     def pass_over(self) -> None:
         """Leave the stream at whatever follows."""
         self._stream.seek(self._begin + self._size)

@@ -24,13 +24,15 @@ def _is_wrapper(cls: type) -> bool:
     return hasattr(cls, "__tensor_flatten__")
 
 
-def refusal(tensor: Any) -> str | None:
+def refusal(tensor: Any, *, has_slots: bool) -> str | None:
     cls = type(tensor)
     if not _is_wrapper(cls) and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return (
             "Its values cannot be seen: give its class __tensor_flatten__, or pass encode= and "
             "decode= to safeckpt.register_type."
         )
+    if has_slots and not _is_wrapper(cls):
+        return "Its slots would be lost: pass encode= and decode= to safeckpt.register_type."
     return None
 
 

@@ -115,10 +115,32 @@ class Counted:
 
 def test_a_dataclass_is_filled_without_its_code_and_an_unset_field_stays_so():
     value = Counted(3)
-    assert value.double == 6
     Counted.calls.clear()
     assert vars(round_trip(value)) == {"size": 3}
     assert Counted.calls == []
+
+
+@pytest.mark.parametrize("count", [1, 3000])
+def test_a_cached_property_keeps_the_value_that_it_has(count):
+    value = Counted(3)
+    assert value.double == 6
+    value.size = 4
+    assert vars(round_trip([value] * count)[-1]) == {"size": 4, "double": 6}
+
+
+def test_a_tensor_subclass_whose_slots_would_be_lost_is_refused():
+    @safeckpt.register_type
+    class Measured(torch.Tensor):
+        __slots__ = ("unit",)
+
+    with pytest.raises(safeckpt.UnsupportedTypeError, match="slots would be lost"):
+        saved(torch.ones(1).as_subclass(Measured))
+
+
+def test_an_attribute_that_hides_a_method_is_left_out_and_logged(caplog):
+    with caplog.at_level(logging.INFO, "safeckpt"):
+        assert vars(round_trip(marked(torch.ones(1), mean=0.5, note=1))) == {"note": 1}
+    assert "without its attribute 'mean'" in caplog.text
 
 
 NEED_REGISTERING = {
@@ -318,3 +340,28 @@ def test_state_that_nears_a_limit_warns_and_is_saved(monkeypatch, tmp_path):
         with pytest.warns(safeckpt.CheckpointWarning, match="nested over 75 deep"):
             save()
     assert len(safeckpt.checkpoints(tmp_path)) == 4
+
+
+FLAGS_WITH_CODE = {
+    "mixin": "class N(int):\n def __new__(c, v): ran.append(1); return int.__new__(c, v)\n"
+    "class C(N, enum.Flag):\n A = 1; B = 2",
+    "metaclass": "class M(enum.EnumMeta):\n"
+    " def __getattribute__(c, n): ran.append(1); return super().__getattribute__(n)\n"
+    "class C(enum.Flag, metaclass=M):\n A = 1; B = 2",
+    "__setattr__": "class C(enum.Flag):\n A = 1; B = 2\n"
+    " def __setattr__(s, k, v): ran.append(1); object.__setattr__(s, k, v)",
+    "_iter_member_": "class C(enum.Flag):\n A = 1; B = 2\n"
+    " @classmethod\n def _iter_member_(c, v): ran.append(1); return c._iter_member_by_value_(v)",
+}
+
+
+@pytest.mark.parametrize("name", FLAGS_WITH_CODE)
+def test_a_combination_of_flags_runs_no_code_of_its_class(define, name):
+    file = saved(define("import enum\nclass C(enum.Flag):\n B = 2; A = 1").C(3))
+    module = define(f"import enum\nran = []\n{FLAGS_WITH_CODE[name]}")
+    module.ran.clear()
+    with pytest.raises(safeckpt.UnsupportedTypeError):
+        loaded(file)
+    assert module.ran == []
+    with pytest.raises(safeckpt.UnsupportedTypeError, match="register_type"):
+        saved(module.C(3))
