@@ -83,6 +83,8 @@ class Restoring:
     afterwards: list[str] = field(default_factory=list)  # notices that only applying can find
     #: The saved index of each of an optimizer's groups, by id of their list, which a proxy shares.
     group_order: dict[int, list[int]] = field(default_factory=dict)
+    #: By id, what containers have restored in place. Another container may hold it too.
+    filled: set[int] = field(default_factory=set)
 
 
 def nothing() -> None:

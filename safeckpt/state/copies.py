@@ -1,9 +1,11 @@
 """Copying and comparing small trees of state."""
 
 import copy
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,22 +15,46 @@ from safeckpt.errors import UnsupportedTypeError
 from safeckpt.format.encode import StateEncoder
 from safeckpt.format.forms import as_plain, taken_apart
 from safeckpt.format.subclasses import inner_tensors, is_built_in
-from safeckpt.format.tree import MAX_DEPTH, plain_form
+from safeckpt.format.tree import MAX_DEPTH, Parts, plain_form
 from safeckpt.state.dtensor import is_dtensor
 from safeckpt.torch_private.dtensor import local
 from safeckpt.torch_private.tensors import attributes_of
 
 _SMALL_BYTES = 1 << 20
 _NODE_BYTES = 64
+NAMESPACES = (Namespace, SimpleNamespace)
+
+
+class Opened(NamedTuple):
+    kind: str
+    parts: Parts
+    build: Callable[[Parts], Any]
+
+    def map(self, change: Callable[[Any], Any]) -> Any:
+        return self.build({name: change(part) for name, part in self.parts.items()})
+
+
+def opened(value: Any) -> Opened | None:
+    """The parts of an instance or a namespace, if another can be built from them."""
+    if type(value) in NAMESPACES:
+        return Opened("attributes", vars(value), lambda parts: _namespace(type(value), parts))
+    if (found := taken_apart(value)) is None:
+        return None
+    form, kind, parts = found
+    # The save says what is wrong with a hazard.
+    return None if kind == "enum" or form.hazard() else Opened(kind, parts, form.builder(kind))
+
+
+def _namespace(kind: type, parts: Parts) -> Any:
+    made = kind()
+    vars(made).update(parts)
+    return made
 
 
 def copied(value: Any) -> Any:
     """A copy that later changes do not reach. Large tensors and unknown objects are shared."""
-    if found := taken_apart(value):
-        form, kind, parts = found
-        if kind == "enum" or form.hazard():  # the save says what is wrong with it
-            return value
-        return form.builder(kind)({name: copied(part) for name, part in parts.items()})
+    if found := opened(value):
+        return found.map(copied)
     if isinstance(value, torch.Tensor):
         if is_lazy(value) or value.numel() * value.element_size() > _SMALL_BYTES:
             return value
@@ -65,8 +91,8 @@ def is_small(value: Any) -> bool:
     while waiting and room >= 0:
         item = waiting.pop()
         room -= _NODE_BYTES
-        if found := taken_apart(item):
-            waiting += found[2].values()
+        if found := opened(item):
+            waiting += found.parts.values()
         elif isinstance(item, torch.Tensor):
             room -= _SMALL_BYTES if is_lazy(item) else item.numel() * item.element_size()
         elif isinstance(item, np.ndarray):
@@ -98,13 +124,15 @@ def same(a: Any, b: Any) -> bool:
         return same(*(x.tolist() if hasattr(x, "tolist") else x for x in (a, b)))
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+    if isinstance(a, list | tuple | deque) and isinstance(b, list | tuple | deque):
         return len(a) == len(b) and all(map(same, a, b))
     return bool(a == b or (a != a and b != b))
 
 
 def _as_parts(value: Any) -> Any:
     """A class's own ``==`` may go by identity, fail on tensors, or be code that a file chose."""
+    if type(value) in NAMESPACES:
+        return vars(value)
     found = taken_apart(value)
     return plain_form(*found[1:]) if found else value
 
@@ -125,13 +153,24 @@ def restored_instance(live: Any, saved: Any, merge: Callable[[Any, Any], Any]) -
     if found is None or found[1] in ("enum", "tensor", "encoded"):
         return saved
     form, kind, parts = found
-    if form.is_mutable() or isinstance(live, dict | list):
+    if form.is_mutable() or is_refillable(live, saved):
         old = form.attributes(live)
         new = {name: merge(old.get(name), part) for name, part in form.attributes(saved).items()}
         return form.set_attributes(live, new)
     if kind == "reduced" or (before := taken_apart(live)) is None:
         return saved
     return form.builder(kind)({k: merge(before[2].get(k), part) for k, part in parts.items()})
+
+
+def is_refillable(live: Any, saved: Any) -> bool:
+    """Whether both are containers of one class, and the live one can take the other's items."""
+    if type(live) is not type(saved):
+        return False
+    return (
+        live.maxlen == saved.maxlen
+        if isinstance(live, deque)
+        else isinstance(live, dict | list | set)
+    )
 
 
 def subclass_difference(saved: Any, live: Any) -> str | None:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from safeckpt.errors import warn
+from safeckpt.format.forms import taken_apart
 from safeckpt.state.base import Action, copy_into, misfit
-from safeckpt.state.copies import copied
+from safeckpt.state.copies import Opened, copied, opened
 from safeckpt.torch_private.tensors import version
 
 
@@ -24,6 +25,8 @@ def refilled(live: Any, saved: Any, not_these: Iterable[torch.Tensor]) -> Any:
     done: set[int] = set()
 
     def fill(live: Any, saved: Any) -> Any:
+        if type(live) is type(saved) and (new := _opened(saved)) and (old := _opened(live)):
+            return new.build({k: fill(old.parts.get(k), part) for k, part in new.parts.items()})
         if isinstance(live, dict) and isinstance(saved, dict):
             result = copy.copy(saved)
             for key, item in saved.items():
@@ -44,9 +47,28 @@ def refilled(live: Any, saved: Any, not_these: Iterable[torch.Tensor]) -> Any:
 
 def skeleton(value: Any) -> Any:
     """A copy of a tree's containers, with the same leaves."""
+    if found := _opened(value):
+        return found.map(skeleton)
     if isinstance(value, dict):
         return {key: skeleton(item) for key, item in value.items()}
     return type(value)(map(skeleton, value)) if type(value) in (list, tuple) else value
+
+
+def _opened(value: Any) -> Opened | None:
+    """What an ``encode`` function gives may not be the instance's own to write to."""
+    found = None if isinstance(value, torch.Tensor) else opened(value)
+    return found if found and found.kind != "encoded" else None
+
+
+def redecoded(live: Any, saved: Any) -> Any:
+    """``saved``, in ``live`` if both came from one ``decode``, which a restore would replace."""
+    if type(live) is not type(saved) or (found := taken_apart(saved)) is None:
+        return saved
+    form, kind, _ = found
+    # A `decode` may pick from instances that exist already, and those must stay as they are.
+    if kind != "encoded" or not form.is_mutable() or copied(saved) is saved:
+        return saved
+    return form.set_attributes(live, form.attributes(saved))
 
 
 def hold_tensors(named: Iterable[tuple[str, Any]], room: int) -> Action:

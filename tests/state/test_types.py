@@ -1,7 +1,10 @@
 """Instances of classes in a manager's objects."""
 
 import math
+from argparse import Namespace
+from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from tests.format import samples
 from tests.format.samples import Box, Level, Progress, Scaled, Span, Table, marked, scaled
 from tests.format.support import assert_identical
 from tests.state import typed_scripts
+from tests.state.epoch_scripts import batches
 from tests.state.jobs import Outcomes
 
 
@@ -138,3 +142,93 @@ def test_an_instance_among_an_optimizers_settings_is_a_hyperparameter(manager):
     assert optimizer.param_groups[0]["rule"].content.tolist() == [1, 1]
     ckpt.restore(new_hyperparameters=True)
     assert optimizer.param_groups[0]["rule"].content.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("make", [Box, lambda x: [x], lambda x: {"x": x}, lambda x: deque([x])])
+def test_what_two_containers_share_when_built_gets_the_values_of_each(manager, make):
+    def restored(root, first, second):
+        manager(root, objects={"a": [make(first)], "b": [make(second)]}).save()
+        both = make(0)
+        a, b = [both], [both]
+        manager(root, objects={"a": a, "b": b}).restore()
+        assert_identical([a, b], [[make(first)], [make(second)]])
+        return a[0] is b[0]
+
+    assert not restored("parted", 1, 2)
+    assert restored("still shared", 1, 1)
+
+
+@safeckpt.register_type
+class Recent(deque):
+    pass
+
+
+@safeckpt.register_type
+class Seen(set):
+    pass
+
+
+class Words:
+    def __init__(self, words):
+        self.words = list(words)
+
+
+safeckpt.register_type(Words, encode=lambda value: value.words, decode=Words)
+
+#: How to make a value, and how to add a number to it.
+HELD = {
+    "tensor in a frozen dataclass": (lambda: Span(torch.zeros(())), lambda v, n: v.low.add_(n)),
+    "tensor in an instance": (lambda: Box(torch.zeros(())), lambda v, n: v.content.add_(n)),
+    "encoded": (lambda: Words([]), lambda v, n: v.words.append(n)),
+    "deque": (lambda: Recent(maxlen=50), lambda v, n: v.append(n)),
+    "set": (Seen, lambda v, n: v.add((len(v), n))),
+    "Namespace": (lambda: Namespace(log=[]), lambda v, n: v.log.append(n)),
+    "SimpleNamespace": (lambda: SimpleNamespace(x=torch.zeros(2)), lambda v, n: v.x.add_(n)),
+}
+
+
+@pytest.mark.parametrize("is_read_once", [True, False])
+@pytest.mark.parametrize("name", HELD)
+def test_a_variable_that_holds_a_value_of_extra_survives_a_replay(manager, name, is_read_once):
+    make, add = HELD[name]
+
+    def run(root, stop=None):
+        loader = batches()
+        ckpt = manager(root, loader=loader)
+        ckpt.restore()
+        value = ckpt.extra.setdefault("value", make())
+        for _ in loader.epochs(2):
+            value = value if is_read_once else ckpt.extra["value"]
+            add(value, 100)
+            for _ in loader:
+                add(value, 1)
+                ckpt.step()
+                if ckpt.global_step == stop:
+                    return ckpt.save()
+        return ckpt.extra["value"]
+
+    expected = run("whole")
+    run("cut", stop=2)
+    assert_identical(run("cut"), expected)
+
+
+def test_a_replay_leaves_alone_the_instances_that_a_decode_picks_from(manager):
+    class Phase:
+        def __init__(self, name):
+            self.name = name
+
+    phases = {name: Phase(name) for name in ("early", "late")}
+    safeckpt.register_type(Phase, encode=lambda phase: phase.name, decode=phases.get)
+    for _ in range(2):
+        loader = batches()
+        ckpt = manager(loader=loader)
+        ckpt.extra["phase"] = phases["early"]
+        ckpt.restore()
+        for _ in loader.epochs(1):
+            assert ckpt.extra["phase"] is phases["early"]
+            for _ in loader:
+                ckpt.extra["phase"] = phases["late"]
+                ckpt.save()
+                break
+            break
+    assert [phase.name for phase in phases.values()] == ["early", "late"]

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,15 @@ from safeckpt.state.base import (
     copy_into,
     misfit,
 )
-from safeckpt.state.copies import copied, is_small, restored_instance
-from safeckpt.state.replay import refilled, skeleton
+from safeckpt.state.copies import (
+    NAMESPACES,
+    copied,
+    is_refillable,
+    is_small,
+    restored_instance,
+    same,
+)
+from safeckpt.state.replay import redecoded, refilled, skeleton
 from safeckpt.torch_private.tensors import attributes_of
 
 _LEAVES = {type(None), bool, int, float, str}
@@ -52,6 +59,8 @@ class ContainerAdapter(Adapter[Any]):
         #: While loading, by id: the views in it now, and the saved tensors that were views.
         self._views: set[int] = set()
         self._were_views: set[int] | None = None
+        #: While restoring, by id: what other containers have filled.
+        self._filled: Collection[int] = ()
 
     def capture(self) -> Captured:
         state = self.target
@@ -83,19 +92,24 @@ class ContainerAdapter(Adapter[Any]):
 
         def apply() -> None:
             self._skipped = restoring.skipped
-            self._load(saved.state, set(map(id, saved.notes["views"] if saved.notes else ())))
+            were_views = set(map(id, saved.notes["views"] if saved.notes else ()))
+            restoring.filled.update(self._load(saved.state, were_views, restoring.filled))
 
         return apply
 
-    def _load(self, state: Any, were_views: set[int] | None = None) -> None:
-        """Views are never written to. With no ``were_views``, they all stay."""
-        if isinstance(self.target, deque):
-            self.target.clear()
-            deque.extend(self.target, state)  # a subclass's own may count or convert
-            return
+    def _load(
+        self, state: Any, were_views: set[int] | None = None, filled: Collection[int] = ()
+    ) -> set[int]:
+        """Views are never written to. The result has the ids of what was.
+
+        With no ``were_views``, this is the replay of an epoch's top. All views stay, and so does
+        every object that can: by now the script has read them from the container.
+        """
         views = self._find_views(self.target)  # held here, so that their ids stay theirs
         self._views, self._were_views = set(map(id, views)), were_views
-        self._fill(self.target, state, set())
+        self._filled, done = filled, set[int]()
+        self._fill(self.target, state, done)
+        return done
 
     def _keeps(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor that is in the container now takes the saved values in place."""
@@ -103,6 +117,11 @@ class ContainerAdapter(Adapter[Any]):
 
     def _fill(self, live: Any, saved: Any, done: set[int]) -> None:
         done.add(id(live))
+        if isinstance(live, set | deque):
+            live.clear()
+            # A subclass's own method may count or convert.
+            set.update(live, saved) if isinstance(live, set) else deque.extend(live, saved)
+            return
         if _is_flat(saved) and not self.members:
             live[:] = saved
             return
@@ -126,11 +145,17 @@ class ContainerAdapter(Adapter[Any]):
             return self.members.get(saved.name, live)
         if live is saved:
             return live
-        live = None if id(live) in done else live
+        if id(live) in done or (id(live) in self._filled and not same(live, saved)):
+            live = None
+        is_replay = self._were_views is None
         if not isinstance(saved, torch.Tensor) and taken_apart(saved):
+            if live is None:
+                return saved
             done.add(id(live))
+            if is_replay and redecoded(live, saved) is live:
+                return live
             merged = restored_instance(live, saved, lambda a, b: self._merged(a, b, done))
-            if merged is live and isinstance(live, dict | list):
+            if merged is live and is_refillable(live, saved):
                 self._fill(live, saved, done)
             return merged
         if type(live) is not list and _is_flat(saved):
@@ -148,12 +173,10 @@ class ContainerAdapter(Adapter[Any]):
             with_attributes(live, attributes_of(saved) if is_built_in(saved) else {})
         elif type(live) is type(saved) is np.ndarray and _takes(live, saved):
             live[...] = saved
-        elif type(live) is type(saved) is set:
-            live.clear()
-            live.update(saved)
-        elif type(live) is type(saved) is deque and live.maxlen == saved.maxlen:
-            live.clear()
-            live.extend(saved)
+        elif is_refillable(live, saved):
+            self._fill(live, saved, done)
+        elif is_replay and type(live) is type(saved) and type(live) in NAMESPACES:
+            self._fill(vars(live), vars(saved), done)
         else:
             return saved
         done.add(id(live))
@@ -200,7 +223,7 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
             if isinstance(item, torch.Tensor):
                 yield item
             elif type(item) not in _LEAVES and id(item) not in seen:
-                plain = as_plain(item)
+                plain = vars(item) if type(item) in NAMESPACES else as_plain(item)
                 if isinstance(plain, dict | list | tuple):
                     seen.add(id(item))
                     waiting.append(plain)
