@@ -1,0 +1,1 @@
+"""Each framework with its integration, beside the stock framework."""
