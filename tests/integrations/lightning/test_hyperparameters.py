@@ -19,7 +19,7 @@ import safeckpt
 from safeckpt.cli import main
 from safeckpt.integrations.lightning import SafeCheckpointIO, load_from_checkpoint
 from tests.format import traps
-from tests.integrations.modules import Regressor, loader, trainer
+from tests.integrations.lightning.modules import Regressor, loader, trainer
 
 
 class Mode(enum.Enum):
@@ -91,7 +91,7 @@ def test_values_come_back_in_their_types(tmp_path):
 
 
 def test_a_file_of_the_first_release_loads_and_is_what_the_plugin_still_writes(tmp_path):
-    old = pathlib.Path(__file__).parent.parent / "compatibility/lightning/plugin.ckpt"
+    old = pathlib.Path(__file__).parents[2] / "compatibility/lightning/plugin.ckpt"
     found = SafeCheckpointIO().load_checkpoint(old)
     assert found == released() and repr(found) == repr(released())
     assert found["hyper_parameters"]["settings"][1].double == 6

@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 import safeckpt
 from safeckpt.integrations.lightning import ReplicaCheck
-from tests.integrations.modules import Gan, loader, trainer
+from tests.integrations.lightning.modules import Gan, loader, trainer
 
 
 def fit(home, epochs, *hooks, resume=None, drift=False, **keep):

@@ -19,7 +19,7 @@ from safeckpt.integrations.lightning import ReplicaCheck, SafeCheckpointIO, load
 from safeckpt.storage import local
 from tests import servers
 from tests.cli.runs import contents_of, flip
-from tests.integrations.modules import Regressor, fit, loader, same, trainer
+from tests.integrations.lightning.modules import Regressor, fit, loader, same, trainer
 
 
 @pytest.mark.parametrize("save_last", [True, "link"])

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from safeckpt.integrations.lightning import load_from_checkpoint
-from tests.integrations.modules import Gan
+from tests.integrations.lightning.modules import Gan
 from tests.servers import free_port
 
 
@@ -19,7 +19,7 @@ def home(tmp_path_factory):
     shared["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     jobs = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.integrations.gan_job", home, rank],
+            [sys.executable, "-m", "tests.integrations.lightning.gan_job", home, rank],
             env={**shared, "LOCAL_RANK": rank},
         )
         for rank in "01"

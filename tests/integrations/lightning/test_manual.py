@@ -9,9 +9,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 import safeckpt
-from tests.integrations.modules import Regressor, dataset, fit, loader, same
+from tests.integrations.lightning.modules import Regressor, dataset, fit, loader, same
 
-PAGE = Path(__file__).parents[2] / "docs" / "lightning.md"
+PAGE = Path(__file__).parents[3] / "docs" / "lightning.md"
 
 
 @pytest.fixture(scope="module")
