@@ -90,7 +90,13 @@ def test_values_come_back_in_their_types(tmp_path):
     assert safeckpt.load(path)["hyper_parameters"]["options"]["enums"] == ["fast", (1, 2), "fit"]
 
 
-def test_a_file_of_the_first_release_loads_and_is_what_the_plugin_still_writes(tmp_path):
+def test_a_file_of_the_first_release_loads_and_is_what_the_plugin_still_writes(
+    tmp_path, monkeypatch
+):
+    then = "tests.integrations.test_hyperparameters"  # where the file says that its classes are
+    monkeypatch.setitem(sys.modules, then, sys.modules[__name__])
+    for cls in (Mode, Span, Settings, Derived):
+        monkeypatch.setattr(cls, "__module__", then)
     old = pathlib.Path(__file__).parents[2] / "compatibility/lightning/plugin.ckpt"
     found = SafeCheckpointIO().load_checkpoint(old)
     assert found == released() and repr(found) == repr(released())
