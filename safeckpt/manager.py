@@ -13,7 +13,7 @@ from signal import Signals
 from types import TracebackType
 from typing import Any, Literal, NoReturn, TypeAlias
 
-from safeckpt import hooks
+from safeckpt import hooks, rng
 from safeckpt.callbacks import Callback, Dispatcher
 from safeckpt.checkpoint import Checkpoint
 from safeckpt.distributed.group import Pulse
@@ -194,11 +194,22 @@ class CheckpointManager:
             or (schedule.steps and not engine.step % schedule.steps)
             or (schedule.deadline < math.inf and time.monotonic() >= schedule.deadline)
         ):
-            self._attend()
+            self._attend(is_due=bool(schedule.steps and not engine.step % schedule.steps))
 
-    def _attend(self) -> None:
+    def _step_to(self, step: int, metrics: Mapping[str, Any] | None) -> None:
+        if self._phase is not _ROUTINE:
+            self._begin("step()")
+        engine, schedule = self._checkpointer, self._schedule
+        is_due = metrics is not None or schedule.is_passed(engine.step, step)
+        engine.step = step
+        self._steps += 1
+        is_late = time.monotonic() >= schedule.deadline
+        if self._phase is not _ROUTINE or self._signals.received or is_due or is_late:
+            self._attend(is_due=is_due, metrics=metrics)
+
+    def _attend(self, *, is_due: bool, metrics: Mapping[str, Any] | None = None) -> None:
         self._phase = _Phase.WATCHFUL
-        engine, rehearsal, every = self._checkpointer, self._rehearsal, self._schedule.steps
+        engine, rehearsal = self._checkpointer, self._rehearsal
         engine.claim()
         if rehearsal.is_over:
             pulse = engine.group.pulse(self._pulse())
@@ -209,11 +220,11 @@ class CheckpointManager:
             pulse = engine.group.pulse_now(self._pulse())
             self._finish_background(whole=False)
         if pulse.signal:
-            self._save(None, None, in_background=False)
-        elif pulse.save_is_due or (every and not engine.step % every):
+            self._save(None, metrics, in_background=False)
+        elif pulse.save_is_due or is_due:
             self._finish_background()
             if self._tolerance.allows_a_try():
-                self._save(None, None, in_background=self._in_background, may_fail=True)
+                self._save(None, metrics, in_background=self._in_background, may_fail=True)
         self._report()
         is_busy = engine.background.in_flight or self._outage.since is not None
         if hooks.observer:
@@ -440,3 +451,28 @@ def signal_on_any_rank(manager: CheckpointManager) -> int:
     ``manager.preempted`` is this rank's alone, so it cannot decide on a collective ``save()``.
     """
     return manager._checkpointer.group.pulse_now(manager._pulse()).signal
+
+
+def step_to(
+    manager: CheckpointManager, step: int, metrics: Mapping[str, Any] | None = None
+) -> None:
+    """``step()`` for a framework whose own count may stand still, or move by several.
+
+    A save is due if the count has passed a multiple of ``save_every``, or if there are ``metrics``
+    to go with it. Every rank must give the same step, and all or none of them metrics.
+    """
+    manager._step_to(step, metrics)
+
+
+def mark(manager: CheckpointManager) -> Any:
+    """A copy of the small state, in types that a checkpoint can hold, for ``replay``."""
+    return manager._checkpointer.registry.mark()
+
+
+def replay(manager: CheckpointManager, marked: Any = None) -> Callable[[], None]:
+    """For a framework that runs its start-up code again after a restore.
+
+    Puts the small state back to a mark, if one is given. Calling the result undoes that, and
+    what has happened to the small state since.
+    """
+    return manager._checkpointer.registry.replay(marked or {"rng": rng.get_global_state()})

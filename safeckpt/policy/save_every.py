@@ -25,6 +25,10 @@ class Schedule:
         self.deadline = math.inf
         self.restart()
 
+    def is_passed(self, before: int, step: int) -> bool:
+        """Whether a count that went from ``before`` to ``step`` has reached a multiple."""
+        return bool(self.steps) and step // self.steps > before // self.steps
+
     def restart(self) -> None:
         """Set the deadline one interval from now."""
         self.deadline = time.monotonic() + self._seconds
