@@ -70,7 +70,7 @@ OTHER_PACKAGES = {
     "the first release": first_release,
     "another version": without("version.py", safeckpt.__version__, "0.0.1"),
     "resolve asks no observer": without("storage/__init__.py", "if hooks.observer", "if None"),
-    "the root is not declared": without("engine/checkpointer.py", '"root")', '"read")'),
+    "the root is not declared": without("storage/root.py", 'Use = "root"', 'Use = "read"'),
 }
 
 
