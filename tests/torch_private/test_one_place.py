@@ -58,6 +58,7 @@ def strays(sources):
         f"{path}: {name}"
         for path, tree in trees.items()
         if not path.startswith(tuple(f"{each}/" for each in EXEMPT))
+        and not path.endswith("/private.py")  # the one place for a framework's private names
         for name in used(tree) - defined(tree) - ours - OTHERS
     }
 

@@ -1,0 +1,1 @@
+"""An ``Accelerator`` as a registered object. Nothing here imports Accelerate."""
