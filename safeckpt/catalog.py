@@ -1,6 +1,7 @@
 """Finding checkpoints: what a root holds, what a path names, and which one a request means."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Integral
@@ -18,12 +19,15 @@ from safeckpt.format import single
 from safeckpt.format.manifest import PREFIX
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Candidate, ranked
+from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Store, join, split
 from safeckpt.storage.root import MANIFEST, Name, Root, is_data_file
 from safeckpt.storage.strays import unusable
 from safeckpt.threads import parallel_map
 
 T = TypeVar("T")
+
+_PICK = re.compile(r"(.+)@(latest|best|[0-9]+)", re.DOTALL)
 
 
 class Catalog:
@@ -178,6 +182,24 @@ def parse_which(which: object) -> str | int | None:
     if isinstance(which, str) and which.isdecimal() and not os.path.exists(which):
         return int(which)
     return which if isinstance(which, str) and which in ("latest", "best") else None
+
+
+def pick(location: Location, options: Options) -> tuple[Store, str, str | int | None]:
+    """A place, and what follows the ``@`` of ``ROOT@latest``, ``ROOT@best`` or ``ROOT@STEP``.
+
+    A name that ends like that is taken literally if it is there.
+    """
+    store, path = resolve(location, options)
+    text = str(location) if "://" in str(location) else os.fsdecode(location)
+    match = _PICK.fullmatch(text)
+    if match is None or store.is_file(path) or store.names(path):
+        return store, path, None
+    store, path = resolve(match[1], options)
+    if store.is_file(path) or is_checkpoint(store, path):
+        raise ValueError(
+            f"{store.describe(path)} is not a root, so there is no @{match[2]} to pick in it."
+        )
+    return store, path, int(match[2]) if match[2].isdecimal() else match[2]
 
 
 class Search:

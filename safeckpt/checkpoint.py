@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from safeckpt.catalog import Catalog, open_at, parse_which, read_from
+from safeckpt.catalog import Catalog, open_at, parse_which, pick, read_from
 from safeckpt.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -16,7 +16,7 @@ from safeckpt.errors import (
 from safeckpt.format.single import VALUE, StoredFile
 from safeckpt.format.stored import Stored, View
 from safeckpt.progress import progress_bar
-from safeckpt.storage import Location, Options, resolve
+from safeckpt.storage import Location, Options
 from safeckpt.storage.base import Store, join
 from safeckpt.storage.root import MANIFEST, Root
 
@@ -91,15 +91,28 @@ class Checkpoint:
         return f"Checkpoint({self.path!r}, step={self.step})"
 
 
-def locate(source: "Location | Checkpoint", storage_options: Options) -> tuple[Store, str]:
+def parse_source(
+    source: "Location | Checkpoint", storage_options: Options
+) -> tuple[Store, str, str | int | None]:
+    """As ``catalog.pick``, and a ``Checkpoint`` will do too."""
     if isinstance(source, Checkpoint):
-        return source._store, source._path
-    return resolve(source, storage_options)
+        return source._store, source._path, None
+    return pick(source, storage_options)
+
+
+def locate(source: "Location | Checkpoint", storage_options: Options) -> tuple[Store, str]:
+    """A file, a checkpoint or a root. ``ROOT@best`` and ``ROOT@STEP`` give that checkpoint."""
+    store, path, which = parse_source(source, storage_options)
+    if which is None or which == "latest":
+        return store, path
+    return store, read_from(store, path, which, lambda stored: stored.path)
 
 
 def checkpoints(root: Location, *, storage_options: Options = None) -> list[Checkpoint]:
     """The committed checkpoints of a root, oldest first."""
-    store, path = resolve(root, storage_options)
+    store, path, which = parse_source(root, storage_options)
+    if which is not None:
+        return [open_checkpoint(root, storage_options=storage_options)]
     if stored := open_at(store, path):
         return [Checkpoint(store, stored)]
     catalog = Catalog(Root(store, path))
@@ -116,5 +129,9 @@ def open_checkpoint(
     chosen = parse_which(which)
     if chosen is None:
         raise ValueError(f'which is {which!r}. Pass "latest", "best" or a step.')
-    store, path = locate(source, storage_options)
+    store, path, picked = parse_source(source, storage_options)
+    if picked is not None:
+        if chosen not in ("latest", picked):
+            raise ValueError(f"The source ends in @{picked}, and which is {which!r}. Give one.")
+        chosen = picked
     return read_from(store, path, chosen, lambda stored: Checkpoint(store, stored))

@@ -3,10 +3,10 @@
 import argparse
 import json
 import os
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from safeckpt import catalog
 from safeckpt.catalog import is_checkpoint, read_from
 from safeckpt.errors import CheckpointNotFoundError
 from safeckpt.format import single
@@ -19,7 +19,6 @@ from safeckpt.storage.root import MANIFEST, Name
 T = TypeVar("T")
 
 SOURCE_HELP = "a file, a checkpoint, a root (its latest), ROOT@best or ROOT@STEP; path or URL"
-_PICK = re.compile(r"(.+)@(latest|best|[0-9]+)", re.DOTALL)
 
 
 class Place(NamedTuple):
@@ -77,16 +76,11 @@ class Place(NamedTuple):
 
 
 def locate(text: str, options: Options, *, pick: bool = True) -> Place:
-    """A place that exists. A name that ends like ``@best`` is taken literally if it is there."""
-    place = Place(*resolve(text, options))
-    if place.exists():
-        return place
-    if pick and (match := _PICK.fullmatch(text)):
-        root, which = locate(match[1], options, pick=False), match[2]
-        if root.store.is_file(root.path) or is_checkpoint(root.store, root.path):
-            raise ValueError(f"{root} is not a root, so there is no @{which} to pick in it.")
-        return root._replace(which=int(which) if which.isdecimal() else which)
-    raise CheckpointNotFoundError(f"{place} does not exist.")
+    """A place that exists."""
+    place = Place(*catalog.pick(text, options)) if pick else Place(*resolve(text, options))
+    if not place.exists():
+        raise CheckpointNotFoundError(f"{place} does not exist.")
+    return place
 
 
 def destination(text: str, source: Place, options: Options) -> Place:

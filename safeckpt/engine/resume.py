@@ -39,9 +39,20 @@ def read_named(
 
     if group.from_first("restore()", exists):
         return _read(group, store.describe(path), find, exists, read)
-    if found := read_first_sound(group, catalog, "latest", None, read):
+    return read_picked(group, catalog, "latest", None, read)
+
+
+def read_picked(
+    group: Group,
+    catalog: Catalog,
+    which: str | int,
+    ranking: tuple[str, str] | None,
+    read: Callable[[Stored], T],
+) -> tuple[Stored, T]:
+    """As ``read_first_sound``, for a root that was named and so must have one."""
+    if found := read_first_sound(group, catalog, which, ranking, read):
         return found
-    raise CheckpointNotFoundError(f"There is no checkpoint at {named}.")
+    raise CheckpointNotFoundError(f"There is no checkpoint at {catalog}.")
 
 
 def read_first_sound(
