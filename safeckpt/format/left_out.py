@@ -6,9 +6,11 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, StrictStr, TypeAdapter, ValidationError
 
 from safeckpt.errors import CorruptCheckpointError, bullets, warn
+from safeckpt.format.decode import StateDecoder
+from safeckpt.format.fetch import fetch
 from safeckpt.format.manifest import Shape
 from safeckpt.format.stored import View
-from safeckpt.format.tree import TreeDecoder, children
+from safeckpt.format.tree import children, references
 
 #: The key in a module's notes.
 LEFT_OUT = "left_out"
@@ -25,9 +27,10 @@ def left_out(view: View, name: str) -> dict[str, LeftOut]:
     item, where = view.objects[name], view.stored.location
     if item.kind != "module" or (node := children(item.notes).get(LEFT_OUT)) is None:
         return {}
+    arrays = fetch(view, references(node), {}, False)  # a large model's record is packed
     try:
         return TypeAdapter(dict[StrictStr, LeftOut]).validate_python(
-            TreeDecoder(where).decode(node)
+            StateDecoder(where, arrays, {}, "unused").decode(node)
         )
     except ValidationError:
         raise CorruptCheckpointError(f"{where} misstates what it leaves out of {name}.") from None

@@ -176,3 +176,24 @@ def test_tied_weights_are_left_out_under_every_name(manager):
     saved = manager(model=tied(), save_frozen=False).save()
     assert {"0.base.weight", "2.base.weight"} < left_out(view_of(saved), "model").keys()
     assert manager(model=tied()).restore() == saved
+
+
+def test_a_base_of_thousands_of_tensors_is_checked(manager):
+    def experts(last=1.0):
+        model = nn.Module()
+        for at, value in enumerate([1.0] * 4000 + [last]):
+            setattr(model, f"w{at}", nn.Parameter(torch.full((1,) * 4, value), False))
+        return model
+
+    saved = manager(model=experts(), save_frozen=False).save()
+    assert "packed" in dict(view_of(saved).objects["model"].notes["dict"])["left_out"]
+    with pytest.raises(MismatchError, match=r"left out:\n  model\.w4000: other values\nBuild"):
+        manager(model=experts(2.0)).restore()
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_a_trained_weight_is_not_loaded_over_a_base_that_is_tied_to_it_now(manager, trained, layer):
+    model = build()
+    model[layer].lora.weight = model[1].base.weight
+    with pytest.raises(MismatchError, match=r"lora\.weight: tied to 1\.base\.weight now"):
+        safeckpt.load_weights(model, trained[2])

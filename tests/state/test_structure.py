@@ -149,6 +149,58 @@ def test_a_new_structure_is_saved_with_one_warning_whose_remedy_works(manager, p
     ckpt.save()  # no warning: this script changes it before it restores
 
 
+def slotted():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2), nn.Linear(2, 2))
+    model.register_buffer("scale", torch.ones(2))
+    model.register_buffer("cache", None, persistent=False)
+    return model
+
+
+KINDS = {
+    "1": lambda model: model.__setitem__(1, nn.GELU()),
+    "2": lambda model: model.__setitem__(2, type("Faked", (nn.Linear,), {})(2, 2)),
+    "2.weight": lambda model: setattr(model[2], "weight", model[0].weight),
+    "scale": lambda model: setattr(model, "scale", nn.Parameter(model.scale)),
+    "cache": lambda model: model.register_buffer("cache", torch.ones(2)),
+}
+
+
+@pytest.mark.parametrize("part", KINDS)
+def test_a_change_that_no_shape_shows_is_warned_of_too(manager, part):
+    model, again = slotted(), slotted()
+    ckpt = manager(model=model)
+    KINDS[part](model)
+    with pytest.warns(CheckpointWarning, match=f"model.{part} changed in structure"):
+        ckpt.save()
+    ckpt = manager(model=again)
+    KINDS[part](again)
+    ckpt.restore()
+    assert bits(again) == bits(model)
+    again[3] = nn.Linear(2, 2)
+    ckpt.save()  # no warning: a layer that only starts anew comes back
+
+
+@pytest.mark.parametrize("built", ["none", "apart", "tied"])
+@pytest.mark.parametrize(("first", "second"), ["ab", "ba"])
+def test_buffers_that_training_ties_or_parts_come_back_so(manager, built, first, second):
+    def build():
+        model, shared = nn.Module(), torch.zeros(2)
+        other = {"none": None, "apart": torch.zeros(2), "tied": shared}[built]
+        for name, buffer in sorted({first: shared, second: other}.items()):
+            model.register_buffer(name, buffer)
+        return model
+
+    model, again = build(), build()
+    ckpt = manager(model=model)
+    early, source = ckpt.save(0), getattr(model, first)
+    setattr(model, second, source.clone() if built == "tied" else source)
+    late = ckpt.save(1)
+    ckpt.restore(early)
+    assert (model.a is model.b) == (built == "tied")
+    manager(model=again).restore(late)
+    assert (again.a is again.b) == (built != "tied")
+
+
 class Counting(nn.Linear):
     def __init__(self):
         super().__init__(4, 2)
@@ -202,6 +254,17 @@ def test_an_adapter_is_stored_without_its_base_and_load_weights_takes_it(manager
         warnings.filterwarnings("ignore", "(?s).*are cast")
         assert safeckpt.load_weights(again, saved) == ([], [])
     assert bits(nn.Module.state_dict(again)) == bits(nn.Module.state_dict(model))
+
+
+def test_a_rollback_says_which_tensors_outside_the_state_dict_it_cannot_set_back(manager):
+    model = Adapted(GIVING["them_renamed"])
+    ckpt = manager(model=model)
+    early = ckpt.save(0)
+    late = used(model) and ckpt.save(1)
+    ckpt.restore(late)
+    ckpt.restore(early, skip=["model.base"])
+    with pytest.warns(CheckpointWarning, match=r"leaves them out:\n  model\.base\.1\.running_mean"):
+        ckpt.restore(early)
 
 
 class Rotary(nn.Linear):

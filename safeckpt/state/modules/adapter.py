@@ -27,7 +27,7 @@ from safeckpt.state.modules.custom import CustomState
 from safeckpt.state.modules.fit import place
 from safeckpt.state.modules.frozen import Base
 from safeckpt.state.modules.loading import Loading, identities
-from safeckpt.state.modules.structure import Structure
+from safeckpt.state.modules.structure import Structure, retie
 from safeckpt.state.modules.unwrap import Survey
 from safeckpt.state.replay import hold_tensors
 from safeckpt.state.selection import Selection
@@ -138,7 +138,9 @@ class ModuleAdapter(Adapter[nn.Module]):
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         (state, notes), selection, prefix = saved, restoring.selection, f"{self.name}."
-        loading = Loading(self._survey(), state, notes, selection, prefix, self._structure)
+        before = self._survey()
+        changed = self._structure.changes(before).made | notes.get("made", {})
+        loading = Loading(before, state, notes, selection, prefix, self._structure)
         restoring.after_checks.callback(loading.staging.turn, False)
         if loading.misfits:
             restoring.problems += [f"{prefix}{key}: {why}" for key, why in loading.misfits.items()]
@@ -150,6 +152,9 @@ class ModuleAdapter(Adapter[nn.Module]):
             live = transient.digests(survey.transient, self._transient)
             if notice := transient.notice(prefix, notes.get("transient", {}), live):
                 restoring.notices.append(notice)
+        stored = {**state, **notes.get("omitted", {})}
+        if self._custom and (notice := self._custom.stale(prefix, survey, stored, selection)):
+            restoring.notices.append(notice)
         notes = _selected(notes, survey.parameters, selection, prefix)
         named = selection.taken(survey.parameters, prefix)
         apply_trainables = self._trainables.check(named, notes, restoring)
@@ -159,6 +164,8 @@ class ModuleAdapter(Adapter[nn.Module]):
         def apply() -> None:
             if notice := loading.apply()[1]:
                 restoring.afterwards.append(notice)
+            if changed:
+                retie(self._survey(), selection.taken(changed, prefix), stored)
             loaded = self._survey()
             loaded.set_modes(evaluating)
             apply_trainables(selection.taken(loaded.parameters, prefix))

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from safeckpt.errors import UnsupportedTypeError
+from safeckpt.errors import UnsupportedTypeError, bullets
 from safeckpt.state.copies import ABSENT, copied, is_small
 from safeckpt.state.modules import four_bit
 from safeckpt.state.modules.fit import identical, owner_with_logic, place, unread
 from safeckpt.state.modules.transient import sample_digest
 from safeckpt.state.modules.unwrap import Survey
+from safeckpt.state.selection import Selection
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
@@ -33,7 +34,7 @@ class CustomState:
         made: Collection[str],
         held: Collection[int],
     ) -> dict[str, torch.Tensor]:
-        """What training changes, and the state dict lacks or has only in another dtype.
+        """What training changes and the state dict lacks, and what it has only in another form.
 
         ``held`` has the ids of the optimizers' parameters.
         """
@@ -59,7 +60,25 @@ class CustomState:
             if owner_with_logic(survey.root, key) is not None
         )
         distinct = {place(tensor) or key: tensor.numel() for key, tensor in found.items()}
-        return found if made or rearranged < sum(distinct.values()) else {}
+        found = found if made or rearranged < sum(distinct.values()) else {}
+        return found | {
+            key: tensor.detach()
+            for key, tensor in tensors.items()
+            if _is_converted(state.get(key), tensor) and owner_with_logic(survey.root, key) is None
+        }
+
+    def stale(
+        self, prefix: str, survey: Survey, stored: Collection[str], selection: Selection
+    ) -> str | None:
+        """A warning if training has changed what an earlier checkpoint had no need to hold."""
+        changed = selection.taken(self.omitted(survey, survey.state_dict(), (), ()), prefix)
+        if not (keys := [prefix + k for k in changed if k in self._digests and k not in stored]):
+            return None
+        return (
+            "These tensors have changed since the manager was built, and the checkpoint cannot set "
+            f"them back, since state_dict() leaves them out:\n{bullets(keys, 4)}\n"
+            "Build the model anew, and restore again."
+        )
 
     def require_readable(self, survey: Survey, state: Mapping[str, Any]) -> None:
         """Refuse a key that nothing reads, unless a module as built would give it anyway."""
@@ -100,6 +119,13 @@ class CustomState:
                 stack.callback(held.update, now)
                 held.update({key: copied(built[key]) for key in now})
             yield
+
+
+def _is_converted(value: Any, tensor: torch.Tensor) -> bool:
+    """Whether a state dict has a tensor rounded, merged, averaged or otherwise not as it is."""
+    if not place(value) or place(tensor) in (None, place(value)):
+        return False
+    return sample_digest(value) != sample_digest(tensor)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

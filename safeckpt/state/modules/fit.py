@@ -28,7 +28,7 @@ def misfits(
     """The keys that would not load as they are, each with the reason. ``kept`` need not load."""
     found = dict.fromkeys((key for key in saved if key not in live), UNEXPECTED)
     casts: dict[str, str] = {}  # torch would load these, and lose something in silence
-    ties: dict[Hashable, str] = {}
+    ties = {at: key for key in kept if (at := place(live[key]))}
     for key, value in live.items():
         if key in kept:
             continue
@@ -83,12 +83,14 @@ def identical(a: Any, b: Any) -> bool:
 
 
 def unread(module: nn.Module, live: Mapping[str, Any], tensors: Mapping[str, Any]) -> list[str]:
-    """The keys of a module's own state dict that it would not load, or load into another tensor."""
+    """The keys of a module's own state dict that it cannot load, or loads into another tensor."""
     places = {place(tensor) for tensor in tensors.values()} - {None}
 
     def is_registered(key: str) -> bool:
         at = place(live[key])
-        return key in tensors and (at == place(tensors[key]) or at not in places)
+        if key not in tensors or at == place(tensors[key]):
+            return key in tensors
+        return at not in places and not (at and live[key].shape != tensors[key].shape)
 
     return [
         key

@@ -1,6 +1,6 @@
 """What training makes of a module's structure: which tensors it has, of what shapes and dtypes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from safeckpt.errors import UnsupportedTypeError
 from safeckpt.imported import imported_types
 from safeckpt.state import dtensor
 from safeckpt.state.base import distinct
-from safeckpt.state.modules.fit import owner_with_logic
+from safeckpt.state.modules.fit import owner_with_logic, place
 from safeckpt.state.modules.unwrap import Survey
 from safeckpt.torch_private import modules as private
 
@@ -53,6 +53,27 @@ def text(form: Form | None) -> str | None:
     return None if form is None else " ".join(map(str, (list(form[0]), *form[1:]) if form else ()))
 
 
+def retie(survey: Survey, keys: Collection[str], saved: Mapping[str, Any]) -> None:
+    """After a load: these buffers share memory with just the tensors that they did at the save."""
+    tensors = survey.tensors()
+    firsts: dict[Hashable, torch.Tensor] = {}
+    taken = {place(tensor) for key, tensor in tensors.items() if key not in keys}
+    for key in sorted(tensors, key=lambda key: key in keys and key in survey.buffers):
+        tensor = tensors[key]
+        if not (at := place(saved.get(key))) or not place(tensor):
+            continue
+        if key in keys and key in survey.buffers:
+            if at in firsts and place(firsts[at]) != place(tensor):
+                first = firsts[at]
+                tensor = first.detach() if isinstance(first, nn.Parameter) else first
+            elif at not in firsts and place(tensor) in taken:
+                tensor = tensor.clone()
+            path, _, name = key.rpartition(".")
+            private.buffers(survey.modules[path])[name] = tensor
+            taken.add(place(tensor))
+        firsts.setdefault(at, tensor)
+
+
 class Changes(NamedTuple):
     #: What a restore can make again. For each key, the text of its form as built (None if it had
     #: none), and what it is now: "parameter", "buffer", "none" or "gone".
@@ -68,7 +89,13 @@ class Structure:
         self.forms = forms(survey)
         self._ids = dict(zip(survey.modules, map(id, survey.modules.values()), strict=True))
         self._attributes = list(map(tuple, map(vars, survey.modules.values())))
-        self._vacant = set(survey.vacant)
+        self._vacant, self._parameters = set(survey.vacant), set(survey.parameters)
+        self._classes = list(map(type, survey.modules.values()))
+        self._transient = {
+            f"{path}.{name}".lstrip(".")
+            for path, module in survey.modules.items()
+            for name in private.non_persistent(module)
+        }
 
     def was_none(self, key: str) -> bool:
         """Whether the module was built with an empty slot or a plain attribute of that name."""
@@ -79,9 +106,26 @@ class Structure:
         return name in dict(zip(self._ids, self._attributes, strict=True)).get(path, ())
 
     def changes(self, survey: Survey) -> Changes:
-        built, now, found = self.forms, forms(survey), Changes({}, {})
-        if now == built:
-            return found
+        built, now = self.forms, forms(survey)
+        found = Changes({}, {}) if now == built else self._of_forms(survey, now)
+        for key in self._of_kinds(survey, now):
+            found.made.pop(key, None)
+            found.others.setdefault(key, key)
+        return found
+
+    def _of_kinds(self, survey: Survey, now: dict[str, Form]) -> list[str]:
+        """The tensors and the layers that have become another kind of thing."""
+        keys = (survey.parameters.keys() ^ self._parameters) & now.keys() & self.forms.keys()
+        keys |= (self._transient & now.keys()) | (survey.transient.keys() & self.forms.keys())
+        if list(map(type, survey.modules.values())) != self._classes:
+            for (path, identity), kind in zip(self._ids.items(), self._classes, strict=True):
+                layer = survey.modules.get(path)
+                if layer is not None and id(layer) != identity and type(layer) is not kind:
+                    keys.add(path)
+        return sorted(keys)
+
+    def _of_forms(self, survey: Survey, now: dict[str, Form]) -> Changes:
+        built, found = self.forms, Changes({}, {})
         tensors, vacant = survey.tensors(), set(survey.vacant)
         for key in built | now:
             then, tensor = built.get(key), tensors.get(key)
@@ -89,7 +133,9 @@ class Structure:
                 continue
             if part := self._new_part(survey, key):
                 found.others[key] = part
-            elif not self._can_be_made(survey, key, tensor, vacant):
+            elif not self._can_be_made(survey, key, tensor, vacant) or (
+                key in survey.parameters and now[key][2:] and now[key][-1] in built  # tied
+            ):
                 found.others[key] = key
             elif tensor is None:
                 found.made[key] = [text(then), "none" if key in vacant else "gone"]
