@@ -172,9 +172,7 @@ class DataLoader(data.DataLoader[_T_co]):
 
         It continues the restored pass if that is of the same epoch.
         """
-        self._source.loop.claim()
-        with self._position.lock:
-            self._position.set_epoch(_count("The epoch", epoch))
+        self._counter.set_epoch(_count("The epoch", epoch))
 
     def take(self, n: int) -> Taken:
         """The pass up to its ``n``th batch, which then counts as over: an exact ``islice``."""
@@ -341,7 +339,7 @@ class Attached:
 
     def capture(self, *, stopping: bool = False) -> dict[str, Any]:
         """With ``stopping``, training is over, so a pass that the loop left is not."""
-        self._loader._counter.check_read_ahead(partial(length_of, self._loader))
+        self._loader._counter.check_loop(partial(length_of, self._loader))
         return self._loader._capture(stopping=stopping)
 
     def check(self, state: Mapping[str, Any]) -> None:

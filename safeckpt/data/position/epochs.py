@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from safeckpt.data.position.doubts import Resumption
 from safeckpt.data.position.passes import LoaderSet, Loop, Passes
 from safeckpt.data.position.points import EpochStart, Pass, ResumePoint, Status, Visit
 from safeckpt.errors import warn
@@ -26,6 +27,8 @@ class Position(Passes):
         self._early: int | None = 0
         self._early_saved = 0
         self._early_changes: dict[str, Any] | None = None
+        self.resumption = Resumption()
+        self._set_aside: tuple[Pass, ...] = ()  # restored, of another epoch than set_epoch's
 
     def capture(self, *, stopping: bool) -> dict[str, Any]:
         point = self.where(stopping=stopping)
@@ -40,6 +43,8 @@ class Position(Passes):
         self._anchor, self._in_epochs = state["anchor"] or point, state["in_epochs"]
         self._early_saved, self._early_changes = state.get("early", 0), changes_before
         self.only_peeked = bool(state["anchor"]) or point == ResumePoint()
+        self.resumption = Resumption(point if self.loop is Loop.OUTSIDE else None)
+        self._set_aside = ()
         self.jump(point)
         if self.loop is not Loop.OUTSIDE:  # a rollback, which replaces what a replay would undo
             start = point.start or EpochStart(point.epoch)
@@ -54,6 +59,7 @@ class Position(Passes):
         if start is None:
             one = (None if visit else self._early_pass()) or self.next_pass(visit)
             self.give(visit := visit or Visit(one), one)
+            self.resumption.began(visit, self.loaders.host.steps())
             return visit
         ours = waiting = self.known.passes
         if not visit and self.loop is Loop.REPLAY and self._turn < start.peeks:
@@ -76,6 +82,10 @@ class Position(Passes):
         for member in self.loaders.members:
             member.loop = Loop.INNER if member.loop is Loop.TOP else member.loop
         return visit
+
+    def advanced(self, visit: Visit, one: Pass) -> None:
+        super().advanced(visit, one)
+        self._set_aside = ()
 
     def _early_pass(self) -> Pass | None:
         if self._early is None:
@@ -108,8 +118,10 @@ class Position(Passes):
             other.undo_peeks = object
         for member in self.loaders.members:
             member.restored = None
-            if isinstance(member, Position) and member._early is not None:
-                member._early_saved, member._early = member._early, None
+            if isinstance(member, Position):
+                member.resumption = Resumption()
+                if member._early is not None:
+                    member._early_saved, member._early = member._early, None
         self.undo_peeks()
         self.jump(self._anchor)
         self._in_epochs = True
@@ -148,6 +160,7 @@ class Position(Passes):
         self.known = self.known._replace(next_epoch=next_epoch, passes=passes, start=start)
         self.loop = Loop.REPLAY if passes else Loop.TOP
         self.pinned, self._turn, self._latest = None, 0, None
+        self.note_idle()
 
     def _end_replay(self) -> None:
         if self.loop is not Loop.REPLAY:
@@ -193,7 +206,8 @@ class Position(Passes):
         for visit in self.having(Status.OPEN):
             visit.status = Status.IDLE
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, *, is_ahead: bool) -> None:
+        """``is_ahead`` says that a wrapper calls it, while the loop is still in the pass before."""
         if (start := self.known.start) is not None:
             if start.epoch != epoch:
                 raise ValueError(
@@ -201,14 +215,19 @@ class Position(Passes):
                     "which numbers the epochs itself. Use one of the two."
                 )
             return
-        if self in self.loaders.held:  # the saved run had done so, and has gone on from there
+        if self.restored and self._has_gone_on(self.restored, epoch):
+            self.restored, self.undo_peeks = None, object
+        self.resumption.numbered(epoch)
+        if is_ahead or self in self.loaders.held:  # in a replay, the saved run has gone on from it
             self.known = self.known._replace(next_epoch=epoch)
             return
         # An iterator that was made before this call, and has given nothing, follows it.
         reading = [v for v in self.having(Status.OPEN, Status.IDLE) if v.has_advanced]
         unread = [v.counted for v in self.having(Status.OPEN, Status.LEFT) if not v.has_advanced]
         waiting = self.restored.passes if self.restored else (*self.known.passes, *unread)
+        waiting = (*waiting, *self._set_aside)
         passes = tuple(one for one in waiting if one.epoch == epoch)[-1:]
+        self._set_aside = () if passes else tuple(one for one in waiting if one.position)
         self.undo_peeks()
         self.visits = [visit for visit in self.visits if visit not in reading]
         for visit in reading:
@@ -217,3 +236,9 @@ class Position(Passes):
         self.jump(self._anchor)
         self.visits += reading
         self.restored, self.undo_peeks, self._early_saved = None, object, 0
+
+    def _has_gone_on(self, restored: ResumePoint, epoch: int) -> bool:
+        """Whether what was read since the restore was training, and not a peek."""
+        if (steps := self.loaders.host.steps()) is not None:
+            return self.resumption.steps not in (None, steps)
+        return restored.epoch < epoch == self.where().epoch

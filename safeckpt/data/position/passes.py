@@ -45,6 +45,8 @@ class Passes:
         self.undo_peeks: Callable[[], object] = object  # what they did to a restored sampler
         self.only_peeked = True
         self._steps: int | None = 0  # the host's, at the last batch
+        #: The host's steps and the set's clock when a pass last ended, or an epoch began.
+        self.idle_since: tuple[int | None, int] = None, 0
 
     def where(self, *, stopping: bool = False) -> ResumePoint:
         with self.lock:
@@ -109,10 +111,13 @@ class Passes:
     def exhausted(self, visit: Visit) -> None:
         self.loaders.exhausted, self.only_peeked = (visit.began, self.loaders.clock), False
         self._move_on(visit)
+        self.note_idle()
         visit.status, visit.has_ended, self.known = Status.DONE, True, self.known._replace(cap=None)
 
     def released(self, visit: Visit) -> None:
         """Its iterator is gone. The garbage collector may call this, so it takes no lock."""
+        if visit.status is Status.OPEN:
+            self.note_idle()
         if visit.status is not Status.OPEN:
             visit.status = Status.LEFT if visit.status is Status.LEFT else Status.DONE
         elif self.loaders.exhausted == (visit.began, self.loaders.clock):  # a zip's longer side
@@ -121,6 +126,9 @@ class Passes:
             # A loop that tests its step limit first takes one more batch than it uses.
             is_unused = self.loaders.host.steps() == self._steps
             visit.status, visit.unused = Status.LEFT, visit.unused if is_unused else None
+
+    def note_idle(self) -> None:
+        self.idle_since = self.loaders.host.steps(), self.loaders.clock
 
     def settle(self) -> None:
         """The loop has gone on, so a pass that it left is over."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from inspect import GEN_CREATED, getgeneratorstate, isgenerator
 from typing import Any
 
+from safeckpt.data.position.doubts import outside_the_loop
 from safeckpt.data.position.epochs import Position
 from safeckpt.data.position.points import Pass, ResumePoint, Status, Visit
 from safeckpt.data.seeds.threads import LoopThread
@@ -42,7 +43,7 @@ class Counter:
         self.position, self.loop = position, loop
         self.tracker: Tracker | None = None  # the one that was used last
         self._lines: weakref.WeakSet[Line] = weakref.WeakSet()
-        self._newest: Line | None = None
+        self._newest: list[Line] = []  # the last two, unless a tracker has them
         self._has_warned = False
 
     def where(self) -> ResumePoint:
@@ -61,11 +62,19 @@ class Counter:
             visit = self.position.begin()
             line = Line(visit, visit.counted, visit.counted, visit.restores, threading.get_ident())
             self._lines.add(line)
-            self._newest = None if tracker else line
+            self._newest = [] if tracker else [*self._newest[-1:], line]
             if tracker:
                 line.is_tracked = True
                 tracker.lines.append(line)
             return line
+
+    def set_epoch(self, epoch: int) -> None:
+        with self.position.lock:
+            tracker = self.tracker
+            is_ahead = tracker is not None and tracker.is_reading() and tracker.is_past_the_loop()
+            if not is_ahead:
+                self.loop.claim()
+            self.position.set_epoch(epoch, is_ahead=is_ahead)
 
     def follow_restore(self, line: Line) -> None:
         with self.position.lock:
@@ -88,7 +97,7 @@ class Counter:
                 if line.is_tracked:
                     self.loop.has_batch()
                     if self.tracker and self.tracker.is_reading():
-                        self.tracker.guessed = None
+                        self.tracker.guessed = []
                     return False
             if one and len(line.per_step) < 3:
                 steps = self.position.loaders.host.steps()
@@ -109,22 +118,40 @@ class Counter:
         if not line.is_tracked:
             self.position.released(line.visit)
 
-    def take_back(self, *, if_unread: bool) -> Line | None:
-        """The pass that a wrapper may have begun as it was built, with no batch counted."""
-        line, self._newest = self._newest, None
-        if not line or line.out is None or line.restores != line.visit.restores:
-            return None
-        if line.visit.status in (Status.LEFT, Status.IDLE) or (line.out and if_unread):
-            return None
-        if set(line.per_step) - {self.position.loaders.host.steps()}:
-            return None
-        line.is_tracked, line.per_step = True, {}
-        self.position.give(line.visit, line.first)
-        return line
+    def take_back(self, *, if_unread: bool) -> list[Line]:
+        """The passes that a wrapper may have begun as it was built, with no batch counted."""
+        lines, self._newest = self._newest, []
+        if not lines or not self._is_fresh(lines[-1], if_unread):
+            return []
+        # One that cycles may have read the rest of a restored pass, and begun the next.
+        first, last = lines[0], lines[-1]
+        has_cycled = first.first.position and first.visit.has_ended and not last.first.position
+        lines = lines if has_cycled and self._is_fresh(first, if_unread) else [last]
+        for line in lines:
+            line.is_tracked, line.per_step = True, {}
+            self.position.give(line.visit, line.first)
+        return lines
 
-    def check_read_ahead(self, length: Callable[[], int | None]) -> None:
-        """On the loop's thread, as it saves."""
+    def _is_fresh(self, line: Line, if_unread: bool) -> bool:
+        if line.out is None or line.restores != line.visit.restores:
+            return False
+        if line.visit.status in (Status.LEFT, Status.IDLE) or (line.out and if_unread):
+            return False
+        return set(line.per_step) <= {self.position.loaders.host.steps()}
+
+    def check_loop(self, length: Callable[[], int | None]) -> None:
+        """Warn of one that cannot resume exactly. On its thread, as it saves."""
         steps = self.position.loaders.host.steps()
+        self._check_read_ahead(length, steps)
+        if steps is not None and not self._has_warned:
+            with self.position.lock:
+                text = self.position.resumption.doubt(steps)
+                text = text or outside_the_loop(self.position, steps)
+            if text:
+                self._has_warned = True
+                warn(text)
+
+    def _check_read_ahead(self, length: Callable[[], int | None], steps: int | None) -> None:
         with self.position.lock:
             lines = [each for each in self._lines if each.visit.status is Status.OPEN]
         for line in () if self._has_warned else lines:
@@ -153,7 +180,8 @@ class Tracker:
         self.wrapper: Callable[[], object] = object  # a weak reference, if it can have one
         self.is_inside = self.is_active = False  # the loop is in the wrapper; it iterates that
         self.is_stale = False  # what is out is lost, if the wrapper now begins a pass
-        self.guessed: Line | None = None  # adopted, though it may be a peek of the script's
+        self.guessed: list[Line] = []  # adopted, though they may be peeks of the script's
+        self.user: int | None = None  # the id of the loop's newest iterator, while that lives
         self._has_warned = False
 
     def adopt(self, wrapper: object) -> None:
@@ -161,16 +189,23 @@ class Tracker:
         has_not_run = isgenerator(wrapper) and getgeneratorstate(wrapper) == GEN_CREATED
         with self._counter.position.lock:
             is_free = all(line.is_freed for line in self.lines)
-            if is_free and (line := self._counter.take_back(if_unread=has_not_run)):
-                self.lines, self.guessed = deque([line]), line
+            if is_free and (lines := self._counter.take_back(if_unread=has_not_run)):
+                self.lines, self.guessed = deque(lines), lines
 
     def is_reading(self) -> bool:
         """Whether an iterator that is made now is the wrapper's."""
         return self.is_inside or (self.is_active and not self.loop.is_this())
 
+    def is_past_the_loop(self) -> bool:
+        """Whether the wrapper is done with a pass that the loop is still in."""
+        lines = [line for line in self.lines if line.visit.status is Status.OPEN]
+        return any(line.is_freed or (line.out and line.out[-1][0] is None) for line in lines)
+
     def expect_pass(self) -> None:
-        line, self.guessed = self.guessed, None
-        if line and (self.loop.is_this() or line.thread != threading.get_ident()):
+        lines, self.guessed = self.guessed, []
+        for line in lines:
+            if not self.loop.is_this() and line.thread == threading.get_ident():
+                continue
             # It was a peek. Had the wrapper's own thread made it, that would be cycling.
             self.lines.remove(line)
             line.is_tracked = False
@@ -186,7 +221,7 @@ class Tracker:
     def count_item(self) -> bool:
         """False if the item is from before a restore."""
         with self._counter.position.lock:
-            self.is_stale, self.guessed = False, None
+            self.is_stale, self.guessed = False, []
             while self.lines and (out := (line := self.lines[0]).out):
                 one, restores = out.popleft()
                 if is_current := restores == line.visit.restores:
@@ -261,8 +296,10 @@ class _TrackedIterator:
     def _start(self) -> None:
         tracker, wrapper = self._tracker, self._tracked._wrapper
         tracker.loop.claim(is_certain=True, is_waiting=True)
+        if tracker.user not in (None, id(self)):  # a variable holds the old one until this is made
+            tracker.leave()
         tracker.adopt(wrapper)
-        tracker.is_active = True
+        tracker.is_active, tracker.user = True, id(self)
         tracker.is_stale = any(line.visit.status is not Status.OPEN for line in list(tracker.lines))
         self._items = self._call(iter, wrapper)
         # An iterator that began no pass just now goes on with what it holds.
@@ -298,5 +335,6 @@ class _TrackedIterator:
                 return item
 
     def __del__(self) -> None:
-        self._tracker.is_active = False
-        self._tracker.leave()
+        if self._tracker.user == id(self):
+            self._tracker.is_active, self._tracker.user = False, None
+            self._tracker.leave()
