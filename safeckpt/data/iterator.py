@@ -60,7 +60,7 @@ class LoaderIterator:
                 # alive past a `break`.
                 traceback.clear_frames(error.__traceback__)
             raise
-        epoch, turn, _, _, changes = line.read
+        epoch, turn, _, _, changes, _ = line.read
         if counter.report(line, Pass(epoch, turn, position, cursor, changes)):
             self._tell(batch)
         return batch

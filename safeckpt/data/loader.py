@@ -255,6 +255,7 @@ class DataLoader(data.DataLoader[_T_co]):
         source, seeds, (rank, world_size) = self._source, self._seeds, self._world()
         with self._position.lock:
             places = self._position.capture(stopping=stopping)
+            places["place"] = self._counter.marked(places["place"])
         point, shards = places["place"], self._shards()[0]
         # A stream that is under way is read again from how it began.
         is_midway = source.is_iterable and any(

@@ -18,7 +18,7 @@ _FIELDS = {"seed", "common_seed", "world_size", "iterable", "built_length", "bui
 _FIELDS |= {"fingerprint", "drift", "place", "anchor", "in_epochs"}
 # The stored names of each record's fields, in its order.
 _POINT = "next_epoch", "passes", "body", "cut", "marked"
-_PASS = "epoch", "turn", "position", "cursor", "drift"
+_PASS = "epoch", "turn", "position", "cursor", "drift", "ahead"
 _START = "epoch", "mark", "turns", "above", "drift"
 _SHARED = frozenset({str, bytes, int, float, bool, type(None), torch.Tensor, np.ndarray})
 
@@ -68,7 +68,9 @@ def _tree(point: ResumePoint) -> dict[str, Any]:
 
 
 def _point(tree: dict[str, Any]) -> ResumePoint:
-    passes = tuple(Pass(*(one[key] for key in _PASS)) for one in tree["passes"])
+    passes = tuple(
+        Pass(*map(({"ahead": False} | one).__getitem__, _PASS)) for one in tree["passes"]
+    )
     start = tree["body"] and EpochStart(*map(tree["body"].get, _START))
     start = start and start._replace(peeks=start.peeks or 0)
     return ResumePoint(tree["next_epoch"], passes, start, tree["cut"], tree["marked"])

@@ -68,7 +68,8 @@ def test_a_root_is_listed_opened_verified_and_warm_started_from(place):
 def test_weights_alone_are_fetched_and_frozen_files_are_copied_by_the_server(place, proxy):
     job = Job.at(place, incremental=True, keep_last=2)
     job.model.large = nn.Parameter(torch.ones(500_000), requires_grad=False)
-    job.save(1)
+    with pytest.warns(safeckpt.CheckpointWarning, match="changed in structure"):
+        job.save(1)
     job.save(2)
     proxy.requests.clear()
     job.save(3)

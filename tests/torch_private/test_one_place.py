@@ -13,7 +13,8 @@ PACKAGE = Path(safeckpt.__file__).parent
 EXEMPT = ("torch_private", "storage")
 #: Private names that are not torch's: the standard library's, and a class of Lightning's.
 OTHERS = {
-    *("_member_map_", "_missing_", "_name_", "_value_"),
+    *("_member_map_", "_missing_", "_name_", "_value_", "_member_type_", "_numeric_repr_"),
+    *("_iter_member_", "_iter_member_by_value_", "_iter_member_by_def_", "_create_pseudo_member_"),
     *("_asdict", "_fields", "_make", "_replace", "_exit", "_getframe", "_config"),
     *("_register_atexit", "_run_exitfuncs", "_FabricOptimizer"),
 }

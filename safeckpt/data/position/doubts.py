@@ -1,5 +1,7 @@
 """Signs that a loop trains where no resume can follow it. A save looks for them."""
 
+from collections import deque
+
 from safeckpt.data.position.passes import Loop, Passes
 from safeckpt.data.position.points import ResumePoint, Status, Visit
 
@@ -14,14 +16,16 @@ class Resumption:
         self._cap = point and point.cap
         self._visit: Visit | None = None
         self._was_overtaken = False  # another pass began before any step
+        self._later: deque[Visit] = deque(maxlen=2)
         self.steps: int | None = None  # the host's, as the first pass since began
 
     def began(self, visit: Visit, steps: int | None) -> None:
         self.steps = steps if self.steps is None else self.steps
         if self._one and visit.counted.key == self._one.key:
             self._visit = visit
-        elif steps == self.steps:
-            self._was_overtaken = True
+        else:
+            self._later.append(visit)
+            self._was_overtaken |= steps == self.steps
 
     def numbered(self, epoch: int) -> None:
         if self._one and epoch > self._one.epoch:  # the script means to leave it
@@ -34,6 +38,10 @@ class Resumption:
         position = visit.counted.position if visit else one.position
         has_ended = visit and (visit.has_ended or visit.status is Status.DONE)
         if has_ended or position > one.position + 1 or position == self._cap:
+            return None
+        # The loop may cap its passes there. In the first epoch, only a later pass can tell.
+        is_longer = any(v.has_ended or v.counted.position > position for v in self._later)
+        if visit and one.epoch == 0 and not is_longer:
             return None
         return (
             f"The loader was restored {one.position} batches into epoch {one.epoch}, and training "

@@ -219,7 +219,8 @@ class Position(Passes):
             self.restored, self.undo_peeks = None, object
         self.resumption.numbered(epoch)
         if is_ahead or self in self.loaders.held:  # in a replay, the saved run has gone on from it
-            self.known = self.known._replace(next_epoch=epoch)
+            is_begun = any(one.epoch == epoch and one.is_ahead for one in self.known.passes)
+            self.known = self.known._replace(next_epoch=epoch + is_begun)
             return
         # An iterator that was made before this call, and has given nothing, follows it.
         reading = [v for v in self.having(Status.OPEN, Status.IDLE) if v.has_advanced]
@@ -227,6 +228,7 @@ class Position(Passes):
         waiting = self.restored.passes if self.restored else (*self.known.passes, *unread)
         waiting = (*waiting, *self._set_aside)
         passes = tuple(one for one in waiting if one.epoch == epoch)[-1:]
+        passes += tuple(one for one in waiting if passes and one.is_ahead and one.epoch > epoch)
         self._set_aside = () if passes else tuple(one for one in waiting if one.position)
         self.undo_peeks()
         self.visits = [visit for visit in self.visits if visit not in reading]

@@ -14,6 +14,7 @@ class Pass(NamedTuple):
     position: int = 0
     cursor: dict[str, Any] | None = None  # how far its reader got
     changes: dict[str, Any] | None = None  # of the sampler and the dataset as it began
+    is_ahead: bool = False  # a wrapper had begun it at the save, and the loop had not come to it
 
     @property
     def key(self) -> tuple[int, int]:

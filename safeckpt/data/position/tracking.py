@@ -49,10 +49,16 @@ class Counter:
     def where(self) -> ResumePoint:
         """Less the passes that a wrapper has begun, and the loop has not come to."""
         with self.position.lock:
-            point = self.position.where()
-            ahead = [line.visit.counted for line in self.tracker.lines][1:] if self.tracker else []
-        passes = tuple(one for one in point.passes if all(one is not other for other in ahead))
+            point = self.marked(self.position.where())
+        passes = tuple(one for one in point.passes if not one.is_ahead)
         return point._replace(passes=passes) if passes else point
+
+    def marked(self, point: ResumePoint) -> ResumePoint:
+        """With ``is_ahead`` as it is now."""
+        ahead = [line.visit.counted for line in self.tracker.lines][1:] if self.tracker else []
+        ahead += [one for one in point.passes[1:] if one.is_ahead and not one.position]
+        passes = [one._replace(is_ahead=any(one is p for p in ahead)) for one in point.passes]
+        return point._replace(passes=tuple(passes))
 
     def begin(self) -> Line:
         with self.position.lock:
