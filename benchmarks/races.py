@@ -44,7 +44,11 @@ def _savers(workload, home):
 
 
 def _clear(home):
-    for path in [*home.iterdir(), *home.glob("ours/step-*")]:
+    """But for safeckpt's latest checkpoint, whose loss its next save would look into."""
+    for path in [
+        *home.iterdir(),
+        *(Path(c.path) for c in safeckpt.checkpoints(home / "ours")[:-1]),
+    ]:
         if path.name != "ours":
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -129,7 +133,9 @@ def object_store(workload, server, rounds):
             workload.load(torch.load(file))
 
     def clear():
-        files.rm(files.find(server.url()))
+        old = safeckpt.checkpoints(server.url("ours"), storage_options=server.options)[:-1]
+        for path in filter(files.exists, [url, *(each.path for each in old)]):
+            files.rm(files.find(path))
 
     saves = {"safeckpt": Contender(ours.save, clear), "torch.save": Contender(torch_save, clear)}
     race(saves, rounds)

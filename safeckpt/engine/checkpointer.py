@@ -112,6 +112,7 @@ class Checkpointer:
         """Changes no live object. None only for the latest of a root that has none."""
         group, writer, skipped = self.group, self.writer, arguments.skipped_names(skip)
 
+        @collector_paused()
         def prepare(stored: Stored) -> Restore:
             return Restore(
                 self.registry,
