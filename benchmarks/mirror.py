@@ -43,6 +43,7 @@ def speed(server, home, rounds):
         }
         race(whole, rounds)["safeckpt"].seconds = uploads[-rounds:]
         report(f"GPT-2: the upload, at {RATE / 1e6:.0f} MB/s", whole)
+        mirrored.close()
 
 
 def outage(server, home, minutes):

@@ -153,8 +153,9 @@ def incremental(workload, home, rounds):
 
     def account():
         stats = [file.stat() for file in Path(safeckpt.open_checkpoint(root).path).iterdir()]
-        new = [stat for stat in stats if (stat.st_ino, stat.st_mtime_ns) not in seen]
-        seen.update((stat.st_ino, stat.st_mtime_ns) for stat in stats)
+        new = [stat for stat in stats if stat.st_ino not in seen]
+        seen.clear()  # a deleted file's inode may be used again
+        seen.update(file.stat().st_ino for file in root.glob("step-*/*"))
         shares.append(sum(stat.st_size for stat in new) / sum(stat.st_size for stat in stats))
 
     root = home / "incremental"

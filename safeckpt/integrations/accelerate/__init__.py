@@ -1,4 +1,4 @@
-"""Accelerate's ``prepare``, with loaders that resume exactly. See docs/accelerate.md."""
+"""Accelerate's ``prepare``, with loaders that resume exactly."""
 
 from collections.abc import Sequence
 from typing import Any
