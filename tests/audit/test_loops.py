@@ -243,6 +243,7 @@ class Trainer:
         (lambda: Trainer().fit(), 7, 17),
     ],
 )
+@pytest.mark.slow
 def test_a_sound_loop_is_exact(audit, script, saved_at, last_step):
     verdict = audit(script)
     assert verdict.difference is None, report.verdict_text(verdict)
@@ -487,6 +488,7 @@ def noisy_beside_an_average():
         (noisy_beside_an_average, "tensor", "nondeterministic", "ema in noisy_beside_an_average()"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_is_found_with_its_cause(audit, script, kind, cause, suspect):
     verdict = audit(script)
     text = report.verdict_text(verdict)

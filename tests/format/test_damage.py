@@ -169,5 +169,6 @@ def test_an_io_error_never_leads_to_an_older_checkpoint(run, monkeypatch):
         read(file, offset, buffers)
 
     monkeypatch.setattr("safeckpt.storage.local._read_into", failing)
+    monkeypatch.setattr("safeckpt.storage.retries.PATIENCE", 0.2)
     with pytest.raises(OSError, match="Input/output"):
         run.manager.restore()

@@ -63,6 +63,7 @@ def test_a_crash_or_a_power_cut_at_any_system_call_on_either_side(tmp_path, monk
 
 @on("bare", S3[-1])
 @pytest.mark.filterwarnings("ignore:The mirror", "ignore:.*could not be cleared")
+@pytest.mark.slow
 def test_a_crash_at_any_request_to_a_remote_mirror(place, tmp_path, monkeypatch):
     attempt, left = RemoteStore._attempt, float("inf")
 

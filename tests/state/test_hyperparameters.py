@@ -59,6 +59,7 @@ def test_the_checkpoints_rate_wins_with_a_warning_on_every_requeue(manager, name
 @pytest.mark.parametrize("kind", [float, torch.tensor])
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.slow
 def test_a_new_rate_holds_and_is_applied_once_however_many_requeues(manager, name, steps, kind):
     first = saved(manager, build(SCHEDULES[name], lr=kind(0.01)), steps)
     found = []

@@ -20,6 +20,7 @@ def test_resumes_are_exact_with_distilgpt2_and_other_libraries(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["accelerate", "fabric"])
+@pytest.mark.slow
 def test_proxies_get_the_care_of_what_they_wrap_and_give_no_warning(tmp_path, name):
     job = Job(tmp_path, saves=(2, 3))
     end = job.run(library_scripts.SCRIPTS[name], 0)

@@ -229,6 +229,7 @@ READERS = {
     [*itertools.product(LOCAL, READERS), *itertools.product(servers.CHOSEN, ["load"])],
     indirect=["place"],
 )
+@pytest.mark.slow
 def test_a_reader_gets_a_whole_checkpoint_wherever_retention_overtakes_it(
     place, monkeypatch, reader
 ):

@@ -62,6 +62,7 @@ MOUNTS = {"plain": {}, "no rename": {"rename": False}, "hard links": {"increment
 
 @on("disk")
 @pytest.mark.parametrize("mount", MOUNTS)
+@pytest.mark.slow
 def test_a_crash_at_any_system_call_loses_nothing_and_is_cleared_up(place, mount):
     crashes = record(place, **MOUNTS[mount]).crashes
     assert len(crashes) > 25
@@ -70,6 +71,7 @@ def test_a_crash_at_any_system_call_loses_nothing_and_is_cleared_up(place, mount
 
 @on("disk")
 @pytest.mark.parametrize("mount", MOUNTS)
+@pytest.mark.slow
 def test_a_power_cut_at_any_system_call_loses_nothing_and_is_cleared_up(place, mount):
     power_cuts = record(place, **MOUNTS[mount]).power_cuts
     assert len(power_cuts) > 25
@@ -107,6 +109,7 @@ class Crash(BaseException):
 
 
 @on("memory", "renaming", "bare", *servers.CHOSEN)
+@pytest.mark.slow
 def test_a_crash_at_any_request_loses_nothing_and_is_cleared_up(place, monkeypatch):
     part = SMALL_PART if place.kind in S3 else 2000
     monkeypatch.setattr(objects, "PART_SIZE", part)  # so the table goes up in two parts

@@ -44,6 +44,7 @@ def in_order(monkeypatch):
 
 @pytest.mark.parametrize("done", [False, True], ids=["not done", "its reply lost"])
 @pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE])
+@pytest.mark.slow
 def test_a_run_outlasts_a_passing_error_at_any_system_call(place, quick_retries, number, done):
     def flaky(name, call):
         def run(*arguments):

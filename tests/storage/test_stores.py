@@ -99,6 +99,7 @@ def test_a_directory_that_holds_a_file_is_not_removed(place, opened):
 
 
 @pytest.mark.parametrize("size", [100, SMALL_PART + 100])
+@pytest.mark.slow
 def test_a_content_that_fails_publishes_nothing_and_keeps_its_error(place, opened, size):
     store, path = opened
     store.publish(f"{path}/old", *sized(b"as it was"))

@@ -47,6 +47,7 @@ def test_of_two_that_start_together_one_goes_on(place):
 
 @on("disk", "memory", "bare")
 @pytest.mark.parametrize("overtaken", ["the earlier", "the later"])
+@pytest.mark.slow
 def test_saves_of_two_writers_interleave_at_any_operation_without_loss(
     place, monkeypatch, overtaken
 ):

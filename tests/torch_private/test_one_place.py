@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import safeckpt
 
 PACKAGE = Path(safeckpt.__file__).parent
@@ -72,6 +74,7 @@ def test_private_torch_names_are_used_in_one_place():
     assert strays(sources()) == set()
 
 
+@pytest.mark.slow
 def test_the_scan_finds_attributes_imports_and_strings():
     new = "from torch._a import _b\nx._c = y._parameters\ngetattr(x, '_d'), modules['torch._e.f']"
     found = {each for each in strays(sources() | {"new.py": new}) if each.startswith("new.py")}

@@ -28,6 +28,7 @@ def page(tmp_path_factory):
     return names
 
 
+@pytest.mark.slow
 def test_the_examples_train_and_load(page):
     assert same(page["module"], page["trained"])
 
@@ -57,6 +58,7 @@ def with_workers(page):
         *("our loader in mid-epoch", "our loader on a last batch", "our loader after an epoch"),
     ],
 )
+@pytest.mark.slow
 def test_what_is_exact(page, tmp_path, data, seeded, step, exact, steps):
     def run(*hooks, resume=None):
         torch.manual_seed(0)
