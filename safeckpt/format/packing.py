@@ -238,7 +238,9 @@ class Packer:
             if isinstance(some[0], np.ndarray):
                 nodes.append(self._encoder.node(np.array(some, some[0].dtype)))
             else:
-                nodes.append(self._encoder.moved(torch.stack(some)))
+                with torch.autocast("cpu", enabled=False):  # it refuses to stack some dtypes
+                    block = torch.stack(some)
+                nodes.append(self._encoder.moved(block))
         path.pop()
         return nodes
 

@@ -125,6 +125,13 @@ def test_tensors_of_every_dtype_come_back_from_a_long_list(dtype, monkeypatch):
     assert_identical(round_trip(tensors), tensors)
 
 
+def test_tensors_are_packed_under_an_autocast_to_another_dtype():
+    tensors = [torch.full((2,), at, dtype=torch.half) for at in range(3000)]
+    with torch.autocast("cpu", torch.bfloat16):
+        back = round_trip(tensors)
+    assert_identical(back, tensors)
+
+
 def test_a_state_that_two_transitions_share_is_stored_once_and_stays_shared():
     frames = [np.full(256, at, "f") for at in range(2001)]
     buffer = list(itertools.pairwise(frames))
