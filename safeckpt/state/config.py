@@ -58,7 +58,13 @@ class Config:
 
     def _kept(self, value: Any, prefix: str) -> Any:
         if isinstance(value, list):
-            return [self._kept(item, f"{prefix}{at}.") for at, item in enumerate(value)]
+            items = [
+                ... if self._ignores(f"{prefix}{at}") else self._kept(item, f"{prefix}{at}.")
+                for at, item in enumerate(value)
+            ]
+            while items and items[-1] is ...:  # before an item that counts, it holds a place
+                items.pop()
+            return items
         if not isinstance(value, dict):
             return value
         kept = {

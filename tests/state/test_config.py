@@ -73,6 +73,18 @@ def test_ignored_keys_may_differ_come_and_go_and_hold_anything(manager):
         manager(config={"lr": 2, "sets": [{}]}, config_ignore=ignore).restore()
 
 
+def test_an_ignored_item_of_a_list_may_differ_and_the_others_keep_their_places(manager):
+    def build(gpus, *args):
+        config = {"gpus": gpus, "log": functools.partial(print, *args)}
+        return manager(config=config, config_ignore=["gpus.*", "log.args.0"])
+
+    build([0, 1], "a", 1).save()
+    assert build([2], "b", 1).restore()
+    for args in (("a", 2), (1,), ("a", 1, 1)):
+        with pytest.raises(MismatchError, match=r"log\.args"):
+            build([0, 1], *args).restore()
+
+
 def test_common_values_become_plain_data(manager):
     mode = enum.Enum("Mode", {"FAST": "fast"}).FAST
     values = [mode, Path("a"), torch.bfloat16, np.float32(0.5), np.arange(2), {2, 1}, mlp]
