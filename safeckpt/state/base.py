@@ -116,6 +116,9 @@ class Adapter(ABC, Generic[T]):
     def before_restore(self) -> None:
         """Called at each ``restore()``, whether or not there is a checkpoint."""
 
+    def after_restore(self) -> None:
+        """Called once every object has been restored, for those that were skipped too."""
+
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
         """The tensors that an optimizer may hold, by the names that its state goes under."""
         return ()

@@ -1,6 +1,6 @@
 """The NaN guard: a dead state is never saved, so retention never trades good ones for it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -36,12 +36,9 @@ class Guard:
         """Look at parameters and buffers as they are built. No NaN is meant in one that trains."""
         items, tensors = [], {}
         for key, tensor in named.items():
-            if key.endswith(_STATISTICS) or (key.endswith(_LEARNED) and tensor.requires_grad):
+            is_learned = key.rpartition(".")[2] in _LEARNED and tensor.requires_grad
+            if is_learned or key.endswith(_STATISTICS) or (tensor := _local(tensor)) is None:
                 continue
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-                if not (block := dtensor.is_dtensor(tensor) and dtensor.local_block(tensor)):
-                    continue
-                tensor = block[0].detach().requires_grad_(tensor.requires_grad)
             size = tensor.numel()
             if (size > _SMALL and tensor.requires_grad) or not _holds_values(tensor):
                 continue
@@ -51,7 +48,7 @@ class Guard:
             else:
                 items.append((key, tensor, True))
         for key in {item[0] for item in _all_suspects(items)}:
-            codes = torch.cat([_codes(part).cpu() for part in slices(tensors[key])])
+            codes = _all_codes(tensors[key])
             if tensors[key].requires_grad:
                 codes[codes == _NAN] = _FINITE
             if codes.any():
@@ -61,11 +58,26 @@ class Guard:
         """The state may be from before a value changed."""
         self._left = dict(self._built)
 
+    @torch.no_grad()
+    def narrow(self, prefix: str, find: Callable[[], Mapping[str, Any]]) -> None:
+        """After a restore, what the checkpoint had overwritten is no longer meant."""
+        if not any(name.startswith(prefix) for name in self._left):
+            return
+        for key, tensor in find().items():
+            if (meant := self._left.get(prefix + key)) is None or (
+                tensor := _local(tensor)
+            ) is None:
+                continue
+            if _holds_values(tensor) and tensor.numel() == len(meant):
+                self._left[prefix + key] = meant * (_all_codes(tensor) == meant)
+
     @collector_paused()
     @torch.no_grad()
-    def check(self, items: Iterable[Item]) -> None:
+    def check(self, items: Iterable[Item], trainable: Mapping[str, bool]) -> None:
         """Takes each tensor with its name, and whether an infinity is a fault in it as a NaN is."""
         items, left = list(items), self._left
+        for name in filter(trainable.get, list(left)):  # it may have been built frozen
+            left[name] = left[name] * (left[name] != _NAN)
         suspects = _all_suspects(item for item in items if item[0] not in left)
         suspects += [item for item in items if item[0] in left] if left else []
         if faults := [f"{item[0]}: {found}" for item in suspects if (found := self._fault(*item))]:
@@ -91,6 +103,15 @@ class Guard:
         return f"{' and '.join(counts)} of {tensor.numel():,} values" if counts else None
 
 
+def _local(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A plain tensor as it is, or this rank's shard. None for another subclass."""
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        return tensor
+    if not dtensor.is_dtensor(tensor) or not (block := dtensor.local_block(tensor)):
+        return None
+    return block[0].detach().requires_grad_(tensor.requires_grad)
+
+
 def _holds_values(tensor: torch.Tensor) -> bool:
     """It is dense, and neither on the meta device nor freed."""
     return tensor.layout is torch.strided and not tensor.is_nested and tensor.data_ptr() != 0
@@ -100,7 +121,8 @@ def _all_suspects(items: Iterable[Item]) -> list[Item]:
     kinds: dict[tuple[torch.device, torch.dtype], list[Item]] = {}
     for item in items:
         kinds.setdefault((item[1].device, item[1].dtype), []).append(item)
-    return [item for (_, dtype), some in kinds.items() for item in _suspects(some, dtype)]
+    with torch.autocast("cpu", enabled=False):  # it refuses to join some dtypes
+        return [item for (_, dtype), some in kinds.items() for item in _suspects(some, dtype)]
 
 
 def _suspects(items: list[Item], dtype: torch.dtype) -> list[Item]:
@@ -121,6 +143,10 @@ def _suspects(items: list[Item], dtype: torch.dtype) -> list[Item]:
         totals.append(torch.sub(*torch.aminmax(values)) if overflows else values.sum())
     clear = torch.stack(totals).isfinite().tolist()  # one wait for the device
     return [item for batch, fine in zip(batches, clear, strict=True) if not fine for item in batch]
+
+
+def _all_codes(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.cat([_codes(part).cpu() for part in slices(tensor)])
 
 
 def _codes(part: torch.Tensor) -> torch.Tensor:

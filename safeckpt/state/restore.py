@@ -185,6 +185,8 @@ class Restore:
                 with self._blaming(adapter, outcome if done else "Nothing else was changed."):
                     action()
                 done.append(adapter.name)
+        for adapter in self._registry.adapters.values():
+            adapter.after_restore()
         for notice in self._restoring.afterwards:
             warn(notice)
 

@@ -32,7 +32,8 @@ class Snapshot:
     format_version: int = 1
 
     def check_finite(self) -> None:
-        self.guard.check((k, self.payloads[k].tensor, v) for k, v in self.guarded.items())
+        items = ((k, self.payloads[k].tensor, v) for k, v in self.guarded.items())
+        self.guard.check(items, self.parameters)
 
 
 def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = False) -> Snapshot:

@@ -128,6 +128,49 @@ def test_a_built_in_nan_that_was_overwritten_comes_back_only_by_a_restore(manage
     assert ckpt.save(2).load("model")["unmeasured"].isnan().all()
 
 
+@pytest.mark.parametrize("name", ["model/unmeasured", "level"])
+def test_a_built_in_nan_that_a_restore_overwrote_is_no_longer_meant(manager, name):
+    def build():
+        model, level = marked(), nn.Parameter(torch.full((3,), NAN), requires_grad=False)
+        tensor = level if name == "level" else model.unmeasured
+        return manager(model=model, objects={"level": level}), tensor
+
+    ckpt, tensor = build()
+    tensor[0] = 1
+    ckpt.save(1)
+    ckpt, tensor = build()
+    ckpt.restore()
+    tensor[0] = NAN
+    with pytest.raises(NonFiniteError, match=f"{name}: 1 NaN"):
+        ckpt.save(2)
+
+
+def test_a_built_in_nan_is_refused_once_its_parameter_trains(manager):
+    model = mlp().requires_grad_(False)
+    model[0].bias[0] = NAN
+    ckpt = manager(model=model)
+    ckpt.save(1)
+    model.requires_grad_()
+    with pytest.raises(NonFiniteError, match=r"model/0\.bias: 1 NaN"):
+        ckpt.save(2)
+
+
+def test_a_trainable_mask_may_have_a_name_that_ends_in_bias(manager):
+    model = mlp()
+    model.attn_bias = nn.Parameter(torch.full((3, 3), -INF).triu(1))
+    assert manager(model=model).save()
+
+
+def test_the_guard_works_under_an_autocast_to_another_dtype(manager):
+    model = marked().half()
+    with torch.autocast("cpu", torch.bfloat16):
+        ckpt = manager(model=model)
+        ckpt.save(1)
+        model[0].bias.data[0] = NAN
+        with pytest.raises(NonFiniteError, match=r"model/0\.bias"):
+            ckpt.save(2)
+
+
 def test_a_nan_in_a_trainable_parameter_is_never_taken_for_meant(manager):
     model = mlp()
     model[0].bias.data[0] = NAN

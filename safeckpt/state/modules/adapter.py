@@ -68,6 +68,9 @@ class ModuleAdapter(Adapter[nn.Module]):
             self._note_built(self._survey())
             self._is_as_built = False
 
+    def after_restore(self) -> None:
+        self.shared.guard.narrow(f"{self.name}/", lambda: self._survey().tensors())
+
     def unchanged(self, *, just_built: bool) -> Parts:
         return self.base.unchanged(self._survey(), just_built=just_built) if self.base else {}
 

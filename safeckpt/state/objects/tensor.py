@@ -29,6 +29,9 @@ class TensorAdapter(Adapter[torch.Tensor]):
         self._trainables = Trainables(name, self._named, shared.gradients)
         shared.guard.note("", {name: target})
 
+    def after_restore(self) -> None:
+        self.shared.guard.narrow("", lambda: {self.name: self.target})
+
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
         return [(self.name, self.target)]
 
