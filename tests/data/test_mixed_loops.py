@@ -5,6 +5,7 @@ import warnings
 from functools import partial
 
 import pytest
+import torch
 
 from safeckpt import CheckpointWarning, DataLoader
 from tests.compatibility.passes import Queue
@@ -145,6 +146,37 @@ def peek_after_set_epoch(run):
             run.train(batch)
 
 
+def evaluated_first(run):
+    run.restore()
+    batches = forever(run.a)
+    while not run.done:
+        if run.small["step"] % 3 == 0:
+            with torch.no_grad():
+                run.note(list(run.a.take(2)))
+        run.train(next(batches))
+
+
+def held_across_its_epochs(run):
+    run.restore()
+    batches = forever(run.a)
+    for epoch in run.a.epochs(2):
+        while run.small["step"] < 3 * (epoch + 1):
+            run.train(next(batches))
+
+
+def epochs_in_the_wrapper(run):
+    run.restore()
+    for batch in run.a.track(ahead(batch for _ in run.a.epochs(2) for batch in run.a)):
+        run.train(batch)
+
+
+def listed_epochs(run):
+    run.restore()
+    for _ in list(run.a.epochs(2)):
+        for batch in run.a:
+            run.train(batch)
+
+
 @pytest.mark.parametrize(
     ("shape", "words"),
     [
@@ -153,6 +185,10 @@ def peek_after_set_epoch(run):
         (partial(one_loader_after_the_other, order=-1), "outside the loop"),
         (peek_after_the_restore, "peek"),
         (peek_after_set_epoch, "set_epoch"),
+        (evaluated_first, "no_grad"),
+        (held_across_its_epochs, "anew in each epoch"),
+        (epochs_in_the_wrapper, "anew in each epoch"),
+        (listed_epochs, "no epoch left"),
     ],
 )
 def test_a_resume_that_cannot_be_exact_is_warned_of(tmp_path, shape, words):

@@ -2,8 +2,10 @@
 
 from collections import deque
 
+import torch
+
 from safeckpt.data.position.passes import Loop, Passes
-from safeckpt.data.position.points import ResumePoint, Status, Visit
+from safeckpt.data.position.points import EpochStart, Pass, ResumePoint, Status, Visit
 
 
 class Resumption:
@@ -11,16 +13,23 @@ class Resumption:
 
     def __init__(self, point: ResumePoint | None = None) -> None:
         self._one = point.passes[-1] if point and point.position else None
+        self._key = self._one and self._one.key  # even if that pass has no batch left
         if point and self._one and (self._one.cursor or {}).get("last"):
             self._one = None
         self._cap = point and point.cap
         self._visit: Visit | None = None
         self._was_overtaken = False  # another pass began before any step
+        self._went_without_grad = False  # the pass went to an iterator made under no_grad
+        self._was_evaluated = False  # and the one that overtook it was not made so
         self._later: deque[Visit] = deque(maxlen=2)
         self.steps: int | None = None  # the host's, as the first pass since began
 
     def began(self, visit: Visit, steps: int | None) -> None:
         self.steps = steps if self.steps is None else self.steps
+        if visit.counted.key == self._key:
+            self._went_without_grad = not torch.is_grad_enabled()
+        elif self._went_without_grad and torch.is_grad_enabled() and steps == self.steps:
+            self._was_evaluated = True
         if self._one and visit.counted.key == self._one.key:
             self._visit = visit
         else:
@@ -32,6 +41,12 @@ class Resumption:
             self._one = None
 
     def doubt(self, steps: int) -> str | None:
+        if self._was_evaluated and steps != self.steps:
+            return (
+                "The pass that the loader was restored in went to a read under torch.no_grad(), "
+                "and training went on with another, so this run did not resume exactly. Evaluate "
+                "through a second loader over the same dataset."
+            )
         one, visit = self._one, self._visit
         if not one or not self._was_overtaken or self.steps is None or steps < self.steps + 2:
             return None
@@ -66,3 +81,28 @@ def outside_the_loop(position: Passes, steps: int) -> str | None:
         "over the loader in each epoch: zip several loaders, and write loader.track(wrapper) for "
         "what reads ahead, as list(loader) does."
     )
+
+
+class Pace:
+    """Whether ``epochs()`` keeps step with the batches that the loop trains on."""
+
+    def __init__(self) -> None:
+        self.ran_empty = False  # it came to its end, and its epochs had no batch and no step
+        self._doubt: str | None = None
+
+    def advanced(self, one: Pass, start: EpochStart | None) -> None:
+        if start and one.epoch < start.epoch:
+            self._doubt = (
+                f"The loop got a batch of epoch {one.epoch} in epoch {start.epoch} of "
+                "loader.epochs(), so a resume from near an epoch's end would skip data. Make the "
+                "iterator or prefetcher anew in each epoch, or count steps and leave epochs() out."
+            )
+        elif not start and self.ran_empty:
+            self._doubt = (
+                "loader.epochs() ran to its end before the loop read a batch, as in "
+                "list(loader.epochs(n)), so a resumed run would find no epoch left. Loop over it "
+                "directly, and give a progress bar total=n."
+            )
+
+    def doubt(self) -> str | None:
+        return self._doubt

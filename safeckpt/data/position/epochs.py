@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from safeckpt.data.position.doubts import Resumption
+from safeckpt.data.position.doubts import Pace, Resumption
 from safeckpt.data.position.passes import LoaderSet, Loop, Passes
 from safeckpt.data.position.points import EpochStart, Pass, ResumePoint, Status, Visit
 from safeckpt.errors import warn
@@ -27,7 +27,7 @@ class Position(Passes):
         self._early: int | None = 0
         self._early_saved = 0
         self._early_changes: dict[str, Any] | None = None
-        self.resumption = Resumption()
+        self.resumption, self.pace = Resumption(), Pace()
         self._set_aside: tuple[Pass, ...] = ()  # restored, of another epoch than set_epoch's
 
     def capture(self, *, stopping: bool) -> dict[str, Any]:
@@ -85,6 +85,7 @@ class Position(Passes):
 
     def advanced(self, visit: Visit, one: Pass) -> None:
         super().advanced(visit, one)
+        self.pace.advanced(one, self.known.start)
         self._set_aside = ()
 
     def _early_pass(self) -> Pass | None:
@@ -126,6 +127,9 @@ class Position(Passes):
         self.jump(self._anchor)
         self._in_epochs = True
         call = self._call = object()
+        # A restored pass may have no batch left.
+        is_fresh = self._anchor.epoch < count and not self._anchor.passes
+        began, self.pace.ran_empty = (self.loaders.clock, self.loaders.host.steps()), False
         while call is self._call and self._anchor.epoch < count:  # a later call takes over
             self._enter(self._anchor)
             try:
@@ -136,6 +140,8 @@ class Position(Passes):
                 raise
             if call is self._call:
                 self._leave()
+        if call is self._call and is_fresh:
+            self.pace.ran_empty = began == (self.loaders.clock, self.loaders.host.steps())
 
     def _others(self) -> list[Passes]:
         return [m for m in self.loaders.members if m is not self and m.loop is Loop.OUTSIDE]

@@ -151,7 +151,7 @@ class Counter:
         self._check_read_ahead(length, steps)
         if steps is not None and not self._has_warned:
             with self.position.lock:
-                text = self.position.resumption.doubt(steps)
+                text = self.position.resumption.doubt(steps) or self.position.pace.doubt()
                 text = text or outside_the_loop(self.position, steps)
             if text:
                 self._has_warned = True
