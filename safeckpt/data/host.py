@@ -26,6 +26,9 @@ class Host(Protocol):
     def replay(self, mark: Any) -> Callable[[], None]:
         """Go back to a mark. Calling the result returns to the state as it is now."""
 
+    def changed_since(self, mark: Any) -> list[str]:
+        """The names of the small state that differs from a mark. Modules' modes do not count."""
+
 
 class NoManager:
     """The host of a loader that no manager holds: it knows the global generators alone."""
@@ -48,3 +51,6 @@ class NoManager:
         now = rng.get_global_state()
         rng.set_global_state(mark["rng"])
         return lambda: rng.set_global_state(now)
+
+    def changed_since(self, mark: Any) -> list[str]:
+        return []  # it has no steps, so no save lands inside one

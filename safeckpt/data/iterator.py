@@ -41,6 +41,7 @@ class LoaderIterator:
     def __next__(self) -> Any:
         counter, line = self._loader._counter, self._line
         if self._has_ended or line is None:
+            counter.position.pace.asked_again(counter.position)
             raise StopIteration
         if line.restores != line.visit.restores:
             counter.follow_restore(line)

@@ -73,10 +73,10 @@ class Guard:
 
     @collector_paused()
     @torch.no_grad()
-    def check(self, items: Iterable[Item], trainable: Mapping[str, bool]) -> None:
+    def check(self, items: Iterable[Item], trainable: Mapping[str, bool] | None = None) -> None:
         """Takes each tensor with its name, and whether an infinity is a fault in it as a NaN is."""
         items, left = list(items), self._left
-        for name in filter(trainable.get, list(left)):  # it may have been built frozen
+        for name in filter((trainable or {}).get, list(left)):  # it may have been built frozen
             left[name] = left[name] * (left[name] != _NAN)
         suspects = _all_suspects(item for item in items if item[0] not in left)
         suspects += [item for item in items if item[0] in left] if left else []

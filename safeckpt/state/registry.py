@@ -12,6 +12,7 @@ from safeckpt.format.encode import StateEncoder
 from safeckpt.interrupts import uninterrupted
 from safeckpt.state.base import Action, Adapter, Shared
 from safeckpt.state.checksum import Agree, Parts, combine
+from safeckpt.state.copies import same
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.gradients import Gradients
 from safeckpt.state.kinds import classify, members
@@ -137,6 +138,11 @@ class Registry:
         with rng.preserved() as random:  # someone's state_dict() may draw from it
             marks = {name: a.mark() for name, a in self.adapters.items() if name != "rng"}
         return {"rng": random, "objects": {k: v for k, v in marks.items() if v is not None}}
+
+    def changed_since(self, mark: Any) -> list[str]:
+        then, now = ({**each["objects"], "rng": each["rng"]} for each in (mark, self.mark()))
+        modules = {adapter.name for adapter in self.of(ModuleAdapter)}
+        return [k for k in now if k not in modules and not same(then.get(k), now[k])]
 
     def replay(self, mark: Any) -> Action:
         with rng.preserved() as random:

@@ -177,6 +177,42 @@ def listed_epochs(run):
             run.train(batch)
 
 
+def in_chunks(run, then=loops.Run.end):
+    run.restore()
+    for epoch in run.a.epochs(2):
+        batches = iter(run.a)
+        while chunk := list(itertools.islice(batches, 3)):
+            run.train(chunk)
+        then(run, epoch)
+
+
+def steps_after_epochs(run):
+    run.restore()
+    for _ in run.a.epochs(1):
+        for batch in run.a:
+            run.train(batch)
+    batches = forever(run.a)
+    while not run.done:
+        run.train(next(batches))
+
+
+def steps_before_epochs(run):
+    run.restore()
+    batches = forever(run.a)
+    while run.small["step"] < 3:
+        run.train(next(batches))
+    del batches
+    for _ in run.a.epochs(2):
+        for batch in run.a:
+            run.train(batch)
+
+
+def test_a_loop_over_chunks_with_nothing_to_skip_after_it_is_exact_and_not_warned_of(tmp_path):
+    play = partial(loops.play, tmp_path, partial(in_chunks, then=lambda *_: None), shuffled)
+    whole = play(saving=True)
+    assert [play(saved).log for saved in whole.saves[:4]] == [whole.log] * 4
+
+
 @pytest.mark.parametrize(
     ("shape", "words"),
     [
@@ -189,6 +225,9 @@ def listed_epochs(run):
         (held_across_its_epochs, "anew in each epoch"),
         (epochs_in_the_wrapper, "anew in each epoch"),
         (listed_epochs, "no epoch left"),
+        (in_chunks, "the loop, which changes rng"),
+        (steps_after_epochs, "before or after"),
+        (steps_before_epochs, "before or after"),
     ],
 )
 def test_a_resume_that_cannot_be_exact_is_warned_of(tmp_path, shape, words):

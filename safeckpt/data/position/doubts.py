@@ -1,11 +1,14 @@
 """Signs that a loop trains where no resume can follow it. A save looks for them."""
 
 from collections import deque
+from typing import Any
 
 import torch
 
+from safeckpt.data.host import Host
 from safeckpt.data.position.passes import Loop, Passes
-from safeckpt.data.position.points import EpochStart, Pass, ResumePoint, Status, Visit
+from safeckpt.data.position.points import Pass, ResumePoint, Status, Visit
+from safeckpt.errors import warn
 
 
 class Resumption:
@@ -89,8 +92,32 @@ class Pace:
     def __init__(self) -> None:
         self.ran_empty = False  # it came to its end, and its epochs had no batch and no step
         self._doubt: str | None = None
+        self._outside: set[int | None] = set()  # step counts at batches outside any epochs()
+        self._late: Any = None  # the host's mark after a step that followed the pass's end
+        self._has_warned = False
 
-    def advanced(self, one: Pass, start: EpochStart | None) -> None:
+    def asked_again(self, position: Passes) -> None:
+        """An iterator that has ended was asked for a batch, as a loop over chunks of it does."""
+        host, start = position.loaders.host, position.known.start
+        has_stepped = host.steps() != position.idle_since[0]
+        if start and has_stepped and not self._has_warned and not position.where().passes:
+            self._late = host.mark()
+
+    def epoch_ended(self, host: Host) -> None:
+        late, self._late = self._late, None
+        if late is not None and (names := host.changed_since(late)):
+            self._has_warned = True
+            warn(
+                "An epoch's last step came after the loader had run out, as in a loop that takes "
+                "several batches for a step. A resume from a save in such a step skips the code "
+                f"after the loop, which changes {', '.join(names)}. Take one batch at a time, and "
+                "step the optimizer by loader.position."
+            )
+
+    def advanced(self, one: Pass, position: Passes) -> None:
+        start, loaders, self._late = position.known.start, position.loaders, None
+        if len(self._outside) < 3 and all(m.loop is Loop.OUTSIDE for m in loaders.members):
+            self._outside.add(loaders.host.steps())
         if start and one.epoch < start.epoch:
             self._doubt = (
                 f"The loop got a batch of epoch {one.epoch} in epoch {start.epoch} of "
@@ -104,5 +131,11 @@ class Pace:
                 "directly, and give a progress bar total=n."
             )
 
-    def doubt(self) -> str | None:
+    def doubt(self, *, in_epochs: bool) -> str | None:
+        if not self._doubt and in_epochs and len(self._outside) == 3:
+            return (
+                "The loop trains on the loader before or after its epochs(), and a save in that "
+                "phase does not resume exactly. Put each phase under it: loader.epochs(10), then "
+                "loader.epochs(12)."
+            )
         return self._doubt

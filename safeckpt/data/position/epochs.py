@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from safeckpt.data.position.doubts import Pace, Resumption
+from safeckpt.data.position.doubts import Pace, Resumption, outside_the_loop
 from safeckpt.data.position.passes import LoaderSet, Loop, Passes
 from safeckpt.data.position.points import EpochStart, Pass, ResumePoint, Status, Visit
 from safeckpt.errors import warn
@@ -37,6 +37,11 @@ class Position(Passes):
         apart = aside and self.loop is Loop.OUTSIDE and point is not self._anchor
         anchor, early = self._anchor if apart else None, self._early_saved
         return {"place": point, "anchor": anchor, "in_epochs": self._in_epochs, "early": early}
+
+    def doubt(self, steps: int) -> str | None:
+        """Why this loop cannot resume exactly, if it has shown that."""
+        text = self.resumption.doubt(steps) or self.pace.doubt(in_epochs=self._call is not None)
+        return text or outside_the_loop(self, steps)
 
     def load(self, state: dict[str, Any], changes_before: dict[str, Any] | None) -> None:
         point = self.restored = state["place"]
@@ -85,7 +90,7 @@ class Position(Passes):
 
     def advanced(self, visit: Visit, one: Pass) -> None:
         super().advanced(visit, one)
-        self.pace.advanced(one, self.known.start)
+        self.pace.advanced(one, self)
         self._set_aside = ()
 
     def _early_pass(self) -> Pass | None:
@@ -191,6 +196,7 @@ class Position(Passes):
                 "its inner loop, and now less often. Do that equally often in every run."
             )
         self._end_replay()
+        self.pace.epoch_ended(self.loaders.host)
         for member in self.loaders.members:
             member.settle()
         if self.pinned is None:  # else a rollback came last, and the loop goes on from there

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from inspect import GEN_CREATED, getgeneratorstate, isgenerator
 from typing import Any
 
-from safeckpt.data.position.doubts import outside_the_loop
 from safeckpt.data.position.epochs import Position
 from safeckpt.data.position.points import Pass, ResumePoint, Status, Visit
 from safeckpt.data.seeds.threads import LoopThread
@@ -151,8 +150,7 @@ class Counter:
         self._check_read_ahead(length, steps)
         if steps is not None and not self._has_warned:
             with self.position.lock:
-                text = self.position.resumption.doubt(steps) or self.position.pace.doubt()
-                text = text or outside_the_loop(self.position, steps)
+                text = self.position.doubt(steps)
             if text:
                 self._has_warned = True
                 warn(text)
