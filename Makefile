@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test quick demo lint bench
 
+# One worker more than two cores, since many tests wait for a process or a server.
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal -q $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal -q $(ARGS)
 
 quick: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q -p tests.quick -m 'not slow' --durations 5 $(ARGS)
