@@ -45,10 +45,8 @@ def _savers(workload, home):
 
 def _clear(home):
     """But for safeckpt's latest checkpoint, whose loss its next save would look into."""
-    for path in [
-        *home.iterdir(),
-        *(Path(c.path) for c in safeckpt.checkpoints(home / "ours")[:-1]),
-    ]:
+    old = [Path(each.path) for each in safeckpt.checkpoints(home / "ours")[:-1]]
+    for path in [*home.iterdir(), *old]:
         if path.name != "ours":
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 

@@ -61,8 +61,8 @@ class LoaderIterator:
                 # alive past a `break`.
                 traceback.clear_frames(error.__traceback__)
             raise
-        epoch, turn, _, _, changes, _ = line.read
-        if counter.report(line, Pass(epoch, turn, position, cursor, changes)):
+        last = line.read
+        if counter.report(line, Pass(last.epoch, last.turn, position, cursor, last.changes)):
             self._tell(batch)
         return batch
 

@@ -68,9 +68,8 @@ def _tree(point: ResumePoint) -> dict[str, Any]:
 
 
 def _point(tree: dict[str, Any]) -> ResumePoint:
-    passes = tuple(
-        Pass(*map(({"ahead": False} | one).__getitem__, _PASS)) for one in tree["passes"]
-    )
+    records = [{"ahead": False} | one for one in tree["passes"]]  # 0.1.0 does not store it
+    passes = tuple(Pass(*(one[key] for key in _PASS)) for one in records)
     start = tree["body"] and EpochStart(*map(tree["body"].get, _START))
     start = start and start._replace(peeks=start.peeks or 0)
     return ResumePoint(tree["next_epoch"], passes, start, tree["cut"], tree["marked"])

@@ -64,9 +64,8 @@ class Guard:
         if not any(name.startswith(prefix) for name in self._left):
             return
         for key, tensor in find().items():
-            if (meant := self._left.get(prefix + key)) is None or (
-                tensor := _local(tensor)
-            ) is None:
+            meant = self._left.get(prefix + key)
+            if meant is None or (tensor := _local(tensor)) is None:
                 continue
             if _holds_values(tensor) and tensor.numel() == len(meant):
                 self._left[prefix + key] = meant * (_all_codes(tensor) == meant)

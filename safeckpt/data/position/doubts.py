@@ -115,8 +115,10 @@ class Pace:
             )
 
     def advanced(self, one: Pass, position: Passes) -> None:
-        start, loaders, self._late = position.known.start, position.loaders, None
-        if len(self._outside) < 3 and all(m.loop is Loop.OUTSIDE for m in loaders.members):
+        start, loaders = position.known.start, position.loaders
+        self._late = None
+        is_counting = position.loop is Loop.OUTSIDE and len(self._outside) < 3
+        if is_counting and all(m.loop is Loop.OUTSIDE for m in loaders.members):
             self._outside.add(loaders.host.steps())
         if start and one.epoch < start.epoch:
             self._doubt = (

@@ -134,7 +134,8 @@ class Position(Passes):
         call = self._call = object()
         # A restored pass may have no batch left.
         is_fresh = self._anchor.epoch < count and not self._anchor.passes
-        began, self.pace.ran_empty = (self.loaders.clock, self.loaders.host.steps()), False
+        began = self.loaders.clock, self.loaders.host.steps()
+        self.pace.ran_empty = False
         while call is self._call and self._anchor.epoch < count:  # a later call takes over
             self._enter(self._anchor)
             try:
