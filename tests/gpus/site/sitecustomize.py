@@ -1,0 +1,6 @@
+"""With this folder on PYTHONPATH, every Python has pretend GPUs, unless its torch has CUDA."""
+
+from tests.gpus.pretend import build
+
+if build.is_wanted():
+    import tests.gpus.pretend.bindings  # noqa: F401
