@@ -20,8 +20,14 @@ def in_use() -> list[torch.device]:
         torch.device(kind, index)
         for kind, module in started_accelerators().items()
         for index in range(module.device_count())
-        if kind == "mps" or (has_context(index) if kind == "cuda" else module.memory_reserved(index))
+        if _is_started(kind, module, index)
     ]
+
+
+def _is_started(kind: str, module: Any, index: int) -> bool:
+    if kind == "cuda":
+        return has_context(index)
+    return kind == "mps" or bool(module.memory_reserved(index))
 
 
 def wait_for_kernels() -> None:

@@ -71,7 +71,7 @@ class CheckpointManager:
         keep_best: int | None = None,
         monitor: str | None = None,
         mode: Literal["min", "max"] | None = None,
-        background: bool = False,
+        background: bool | Literal["overlap"] = False,
         incremental: bool = False,
         allow_nonfinite: bool = False,
         save_frozen: bool = True,
@@ -92,8 +92,8 @@ class CheckpointManager:
             monitor=monitor,
             mode=mode,
         )
+        self._background = arguments.background_mode(background)
         arguments.check_flags(
-            background=background,
             incremental=incremental,
             allow_nonfinite=allow_nonfinite,
             save_frozen=save_frozen,
@@ -116,7 +116,6 @@ class CheckpointManager:
             engine, prepared_later=self._callbacks.prepares_saves, tolerant=bool(self._outage.limit)
         )
         self._tolerance = Tolerance(engine, self._outage)
-        self._in_background = background
         self._phase = _Phase.WATCHFUL
         #: The calls of step(): all of them, those before the script's last save() or restore(),
         #: and those before the last such call that has succeeded.
@@ -224,7 +223,7 @@ class CheckpointManager:
         elif pulse.save_is_due or is_due:
             self._finish_background()
             if self._tolerance.allows_a_try():
-                self._save(None, metrics, in_background=self._in_background, may_fail=True)
+                self._save(None, metrics, in_background=bool(self._background), is_scheduled=True)
         self._report()
         is_busy = engine.background.in_flight or self._outage.since is not None
         if hooks.observer:
@@ -235,7 +234,8 @@ class CheckpointManager:
     def _pulse(self) -> Pulse:
         outage, has_ended = self._outage, self._checkpointer.background.outcome is not None
         deadline = self._schedule.deadline if outage.since is None else outage.retry_at
-        return Pulse(self._signals.received, time.monotonic() >= deadline, has_ended)
+        is_due = time.monotonic() >= deadline or self._checkpointer.overlap.is_owed
+        return Pulse(self._signals.received, is_due, has_ended)
 
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None
@@ -267,15 +267,16 @@ class CheckpointManager:
         metrics: Mapping[str, Any] | None,
         *,
         in_background: bool,
-        may_fail: bool = False,
+        is_scheduled: bool = False,
     ) -> "Future[Any]":
         """An earlier failure does not stop it: that waits for ``_report``."""
         engine = self._checkpointer
         self._finish_background()
+        overlapped = is_scheduled and self._background == "overlap" and not engine.overlap.is_owed
         capture = self._capture(step, metrics)
-        write = self._tolerance.write if may_fail else engine.write
+        write = self._tolerance.write if is_scheduled else engine.write
         if in_background and not signal_on_any_rank(self):
-            future = engine.write_in_background(capture, write)
+            future = engine.write_in_background(capture, write, overlapped=overlapped)
             self._schedule.restart()
             return future
         future = Future()
@@ -386,6 +387,8 @@ class CheckpointManager:
             raise
         engine.release()
         self._report()
+        if is_clean:
+            engine.overlap.warn_if_owed()
 
     def __enter__(self) -> "CheckpointManager":
         self._signals.install()

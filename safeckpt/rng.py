@@ -54,7 +54,7 @@ def reseed(generator: Generator, seed: int) -> None:
         generator.seed(seed)
 
 
-def _accelerators_in_use() -> dict[str, Any]:
+def started_accelerators() -> dict[str, Any]:
     """The device modules whose generators can be read without starting a device."""
     found = {kind: getattr(torch, kind) for kind in ("cuda", "xpu")}
     found = {kind: module for kind, module in found.items() if module.is_initialized()}
@@ -78,7 +78,7 @@ def get_global_state() -> dict[str, Any]:
                 "current": _current_device(module),
                 "states": [module.get_rng_state(i) for i in range(module.device_count())],
             }
-            for kind, module in _accelerators_in_use().items()
+            for kind, module in started_accelerators().items()
         },
     }
 
@@ -95,7 +95,7 @@ def set_global_state(state: dict[str, Any]) -> None:
         np.random.mtrand.set_bit_generator(_BIT_GENERATORS[kind]())
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    in_use = _accelerators_in_use()
+    in_use = started_accelerators()
     for kind in ("cuda", "xpu", "mps"):
         saved, module = state["devices"].get(kind), getattr(torch, kind)
         if saved is None or not module.is_available():

@@ -11,6 +11,8 @@ from tests import loopback  # noqa: F401
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
 os.environ["OMP_NUM_THREADS"] = "1"
 
+collect_ignore = ["gpus"]  # those need a run of their own, which names the folder
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):

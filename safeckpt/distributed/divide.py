@@ -13,9 +13,8 @@ from safeckpt.format import shards
 from safeckpt.format.encode import TensorPayload
 from safeckpt.format.manifest import Mesh, Sharded, StoredObject, byte_size, checksum
 from safeckpt.format.tree import references
-from safeckpt.format.writer import hash_all
+from safeckpt.state.identity import identify
 from safeckpt.state.snapshot import Snapshot
-from safeckpt.storage.local import LocalStore
 
 _WHAT = "a save's comparison of the ranks"
 _LOCAL = 'If the ranks train different models, give each a root and process_group="local".'
@@ -34,6 +33,11 @@ class Share:
     meshes: list[Mesh] = field(default_factory=list)
     sharded: dict[str, Sharded] = field(default_factory=dict)
 
+    @property
+    def payloads(self) -> list[TensorPayload]:
+        """All that it writes."""
+        return self.common + self.own
+
 
 class _Report(NamedTuple):
     """How a rank differs from rank 0. Its size does not grow with the number of ranks."""
@@ -51,7 +55,11 @@ class _Report(NamedTuple):
 def divide(group: Group, snapshot: Snapshot) -> Share:
     if group.size == 1:
         return Share(list(snapshot.payloads.values()))
-    mine = group.everywhere(_WHAT, lambda: _Holdings(snapshot, group.rank, group.size))
+    # Rank 0 says how each tensor is compared, since another rank may hold it on another device.
+    on_devices = group.from_first(
+        _WHAT, lambda: {name for name, p in snapshot.payloads.items() if not p.tensor.is_cpu}
+    )
+    mine = group.everywhere(_WHAT, lambda: _Holdings(snapshot, group.rank, group.size, on_devices))
     prints, trees = group.from_first(_WHAT, lambda: (mine.prints, mine.trees))
     report = mine.compare(prints, trees)
     unequal, per_rank, diverged = group.agree(_WHAT, lambda: report, mine.judge)
@@ -64,7 +72,7 @@ def divide(group: Group, snapshot: Snapshot) -> Share:
 class _Holdings:
     """What one rank has, and how that compares."""
 
-    def __init__(self, snapshot: Snapshot, rank: int, size: int) -> None:
+    def __init__(self, snapshot: Snapshot, rank: int, size: int, on_devices: set[str]) -> None:
         self.snapshot, self.rank, self.size = snapshot, rank, size
         payloads = snapshot.payloads.values()
         self.plain = [payload for payload in payloads if payload.placement is None]
@@ -93,7 +101,7 @@ class _Holdings:
                 kind = (mesh, splits, tuple(at[axis] for axis, _ in splits))
                 self.replicas.setdefault(kind, []).append(payload)
         replicated = [payload for found in self.replicas.values() for payload in found]
-        hash_all(self.plain + replicated, LocalStore.threads)
+        identify(self.plain + replicated, on_devices)
         self.prints = {p.name: _print(p, snapshot.parameters.get(p.name)) for p in payloads}
         self.trees = {
             name: checksum(json.dumps([item.kind, item.state, item.notes]).encode())
@@ -122,7 +130,7 @@ class _Holdings:
         return _Report(tensors, objects, sharded, odd, replicas, size)
 
     def replica_prints(self, kind: Any) -> dict[str, Any]:
-        return {payload.name: payload.digests for payload in self.replicas[kind]}
+        return {payload.name: _content(payload) for payload in self.replicas[kind]}
 
     def judge(self, reports: list[_Report]) -> tuple[set[str], list[str], Any]:
         """On rank 0: what differs anywhere, and two ranks whose replicas do, if any."""
@@ -172,12 +180,16 @@ class _Holdings:
         return Share(common, own, self.own_objects, per_rank, meshes, self.sharded)
 
 
+def _content(payload: TensorPayload) -> Any:
+    return payload.digests if payload.fingerprint is None else payload.fingerprint
+
+
 def _print(payload: TensorPayload, trainable: bool | None) -> str:
     """What must be the same on two ranks for a tensor to be stored under one entry."""
     if placement := payload.placement:
         facts: Any = (placement.shape, placement.mesh_shape, placement.splits)
     else:
-        facts = (payload.shape, payload.digests)
+        facts = (payload.shape, _content(payload))
     return checksum(repr((payload.dtype, facts, trainable)).encode())
 
 

@@ -42,7 +42,14 @@ class Link:
         self._under_way: Any = None
         with self._attending(what):
             fresh = within(store, self._meet(what, store))
+        try:
             self._held = [dist.ProcessGroupGloo(fresh, rank, size, timeout)]
+        except RuntimeError as error:
+            raise MismatchError(
+                f"Every rank came to {what}, but rank {rank} could not connect to the others over "
+                f"gloo: {error}\nUnless a rank has just died, set GLOO_SOCKET_IFNAME to the "
+                "network interface that the nodes share, as you may have set NCCL_SOCKET_IFNAME."
+            ) from error
         # Also at exit: a gloo thread that is still at work when the interpreter ends aborts it.
         self._finalizer = weakref.finalize(self, _hang_up, self._held, os.getpid())
 

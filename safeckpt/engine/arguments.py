@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from safeckpt import hooks
 from safeckpt.errors import UnsupportedTypeError
@@ -71,6 +71,14 @@ def skipped_names(skip: str | Iterable[str] | None) -> list[str]:
     if skip is not None and not isinstance(skip, Iterable):
         raise TypeError(f'skip is {skip!r}. Pass names, such as ["optimizer", "rng"].')
     return [skip] if isinstance(skip, str) else list(skip or ())
+
+
+def background_mode(background: object) -> bool | Literal["overlap"]:
+    if not isinstance(background, str):
+        return bool(background)
+    if background != "overlap":
+        raise TypeError(f'background is the string {background!r}. Pass True, False or "overlap".')
+    return "overlap"
 
 
 def check_flags(**flags: object) -> None:

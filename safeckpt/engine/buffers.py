@@ -3,12 +3,12 @@
 import contextlib
 import mmap
 import sys
-import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from safeckpt import devices
 from safeckpt.format.encode import TensorPayload
 from safeckpt.torch_private.tensors import copy_all
 
@@ -17,52 +17,76 @@ _SLACK = 1 << 20  # so that a little more state next time needs no new memory
 _MADV_WIPEONFORK = 18
 
 
+class LateCopy(NamedTuple):
+    """Copies that are under way on a side stream of one device."""
+
+    device: torch.device
+    end: Any  # an event
+    sources: list[torch.Tensor]  # so that their memory goes to nothing else meanwhile
+
+    def wait(self) -> None:
+        with devices.current(self.device):
+            self.end.synchronize()
+
+    def hold_back_stream(self) -> None:
+        """What this thread queues from now on runs after the copies. The host does not wait."""
+        with devices.current(self.device):
+            torch.get_device_module(self.device).current_stream().wait_event(self.end)
+
+
 class Buffers:
     def __init__(self) -> None:
         self._arena = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._is_pinned = False
+        self._pinning_was_tried = False
         self._layout: list[tuple[torch.dtype, torch.Size]] = []
         self._views: list[torch.Tensor] = []
         self._streams: dict[torch.device, Any] = {}
 
-    def copy(self, payloads: Sequence[TensorPayload]) -> None:
-        """Point the payloads at copies of their tensors, complete when this returns."""
-        sources = [payload.tensor for payload in payloads]
-        by_device: dict[torch.device, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    def copy(
+        self, payloads: Sequence[TensorPayload], late: Collection[TensorPayload] = ()
+    ) -> list[LateCopy]:
+        """Point the payloads at copies of their tensors. No kernel may be writing to them.
+
+        All but the ``late`` ones, which are on devices with streams, are complete on return.
+        """
+        groups: dict[tuple[bool, torch.device], tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        late_names, started = {payload.name for payload in late}, []
         with torch.inference_mode(False), torch.no_grad():
-            views = self._fit(sources)
-            for source, view in zip(sources, views, strict=True):
-                pair = by_device.setdefault(source.device, ([], []))
-                pair[0].append(view)
-                pair[1].append(source)
-            gpus = [device for device in by_device if device.type == "cuda"]
-            for device in gpus:
-                self._start_copy(device, *by_device.pop(device))
-            for targets, tensors in by_device.values():
-                copy_all(targets, tensors)
-            for device in gpus:
-                self._streams[device].synchronize()
+            views = self._fit([payload.tensor for payload in payloads])
+            for payload, view in zip(payloads, views, strict=True):
+                key = payload.name in late_names, payload.tensor.device
+                targets, sources = groups.setdefault(key, ([], []))
+                targets.append(view)
+                sources.append(payload.tensor)
+            for (is_late, device), pair in sorted(groups.items(), key=lambda item: item[0][0]):
+                if devices.has_streams(device):
+                    started.append((is_late, self._start(device, *pair)))
+            for (_, device), pair in groups.items():
+                if not devices.has_streams(device):
+                    copy_all(*pair)
+        for is_late, copy in started:
+            if not is_late:
+                copy.wait()
         for payload, view in zip(payloads, views, strict=True):
             payload.tensor = view
+            payload.forget_digests()  # those in the manifest must be of the bytes that are written
+        return [copy for is_late, copy in started if is_late]
 
-    def _start_copy(
-        self, device: torch.device, targets: list[torch.Tensor], tensors: list[torch.Tensor]
-    ) -> None:
-        self._pin()
-        torch.cuda.synchronize(device)  # kernels in flight, on any stream, come first
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-        with torch.cuda.stream(self._streams[device]):
-            for target, tensor in zip(targets, tensors, strict=True):
-                target.copy_(tensor, non_blocking=True)
-
-    def _pin(self) -> None:
-        """In place: torch's pinned allocator would round the size up to a power of two."""
-        if not self._is_pinned:
-            runtime, address = torch.cuda.cudart(), self._arena.data_ptr()
-            torch.cuda.check_error(runtime.cudaHostRegister(address, self._arena.numel(), 0))
-            weakref.finalize(self._arena, runtime.cudaHostUnregister, address).atexit = False
-            self._is_pinned = True
+    def _start(
+        self, device: torch.device, targets: list[torch.Tensor], sources: list[torch.Tensor]
+    ) -> LateCopy:
+        module = torch.get_device_module(device)
+        with devices.current(device):
+            if not self._pinning_was_tried:
+                self._pinning_was_tried = True
+                devices.pin(self._arena, device)
+            if device not in self._streams:
+                self._streams[device] = module.Stream(device)
+            with module.stream(self._streams[device]):
+                for target, source in zip(targets, sources, strict=True):
+                    target.copy_(source, non_blocking=True)
+            end = self._streams[device].record_event()
+        return LateCopy(device, end, [source.detach() for source in sources])
 
     def _fit(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         layout = [(tensor.dtype, tensor.shape) for tensor in tensors]
@@ -70,9 +94,9 @@ class Buffers:
             sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
             total = sum(size + -size % _ALIGNMENT for size in sizes)
             self._layout, self._views = [], []
-            if total > self._arena.numel():
+            if total >= self._arena.numel():
                 self._arena = self._arena.new_empty(0)  # free the old before taking the new
-                self._arena, self._is_pinned = _allocate(total + _SLACK), False
+                self._arena, self._pinning_was_tried = _allocate(total + _SLACK), False
             offset = 0
             for (dtype, shape), size in zip(layout, sizes, strict=True):
                 self._views.append(self._arena[offset : offset + size].view(dtype).view(shape))

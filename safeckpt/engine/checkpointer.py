@@ -15,19 +15,22 @@ from typing import Any, Literal, NamedTuple, cast
 
 from safeckpt.catalog import Catalog, parse_which
 from safeckpt.checkpoint import Checkpoint, locate
+from safeckpt.distributed.divide import Share, divide
 from safeckpt.distributed.group import Group
 from safeckpt.distributed.ranks import join
 from safeckpt.engine import arguments
 from safeckpt.engine.background import Background
-from safeckpt.engine.buffers import Buffers
+from safeckpt.engine.buffers import Buffers, LateCopy
 from safeckpt.engine.choice import Chosen
 from safeckpt.engine.history import History
 from safeckpt.engine.mirror.uploader import Uploader
+from safeckpt.engine.overlap import Overlap
 from safeckpt.engine.resume import read_first_sound, read_named
 from safeckpt.engine.save import Saver
 from safeckpt.engine.writer import Writer
 from safeckpt.errors import MismatchError
 from safeckpt.format.collector import collector_paused
+from safeckpt.format.encode import TensorPayload
 from safeckpt.format.stored import Stored
 from safeckpt.format.tree import TreeEncoder
 from safeckpt.interrupts import uninterrupted
@@ -35,6 +38,7 @@ from safeckpt.policy.retention import Retention
 from safeckpt.progress import human_size
 from safeckpt.state.config import Config
 from safeckpt.state.objects.loader import LoaderAdapter
+from safeckpt.state.optim.optimizer import OptimizerAdapter
 from safeckpt.state.registry import Registry
 from safeckpt.state.restore import Restore
 from safeckpt.state.snapshot import Snapshot, take_snapshot
@@ -52,6 +56,7 @@ class Capture(NamedTuple):
     step: int
     facts: dict[str, Any]  # fields of the summary
     started: float
+    share: Share | None = None  # once that is copied: the other tensors are still the live ones
 
 
 class Reading(NamedTuple):
@@ -98,7 +103,7 @@ class Checkpointer:
         self.writer = Writer(self.root, retention or Retention(), far)
         self.saver = Saver(self.writer, group, incremental, allow_nonfinite, progress)
         self.background: Background[Checkpoint | Literal[False]] = Background()
-        self._history, self._buffers = History(group), Buffers()
+        self._history, self._buffers, self.overlap = History(group), Buffers(), Overlap()
         self._has_claimed = False
         #: The checkpoint whose restore was interrupted, so that the objects mix two states.
         self.half_restored: str | None = None
@@ -162,6 +167,7 @@ class Checkpointer:
         if reading.own:
             self.writer.restored(reading.own)
         self._history.forget()
+        self.overlap.is_owed = False
         self.saver.trusted.clear()
         self.step, self._restored_at = reading.step, self.registry.gradients.steps
         _log.info("Restored %s", self.half_restored)
@@ -238,7 +244,7 @@ class Checkpointer:
         if self.registry.review_frozen(partial(self.group.agree, "save()")):
             snapshot = self.group.everywhere("save()", lambda: self.snapshot(stopping=stopping))
         agreed = self.group.agree("save()", lambda: arguments.step_number(self.step), _one_step)
-        self._restored_at = None
+        self._restored_at, self.overlap.is_owed = None, False
         return Capture(snapshot, agreed, facts, started)
 
     def snapshot(self, *, stopping: bool = False, trial: bool = False) -> Snapshot:
@@ -252,7 +258,7 @@ class Checkpointer:
 
     def write(self, capture: Capture, stall: float | None = None) -> Checkpoint:
         """Returns once the checkpoint is durable, and retention has run."""
-        stored = self.saver.save(capture.snapshot, capture.step, capture.facts)
+        stored = self.saver.save(capture.snapshot, capture.step, capture.facts, capture.share)
         self._history.record(capture.snapshot, capture.step)
         seconds = time.monotonic() - capture.started
         if self.group.rank == 0:
@@ -261,18 +267,35 @@ class Checkpointer:
         return Checkpoint(self.root.store, stored)
 
     def write_in_background(
-        self, capture: Capture, write: Callable[[Capture, float], Any] | None = None
+        self,
+        capture: Capture,
+        write: Callable[[Capture, float], Any] | None = None,
+        *,
+        overlapped: bool = False,
     ) -> "Future[Any]":
-        """Returns once the tensors are copied. Call ``background.finish()`` before the next."""
+        """Returns once this rank's share is copied. Call ``background.finish()`` before the next.
 
-        def copy() -> None:
+        ``overlapped``, it returns sooner, and the result is False if the save was given up.
+        """
+        group, overlap = self.group, self.overlap
+        share = divide(group, capture.snapshot)
+
+        def copy() -> tuple[list[TensorPayload], list[LateCopy]]:
             with uninterrupted():
-                self._buffers.copy(list(capture.snapshot.payloads.values()))
+                late = overlap.choose(capture.snapshot, share.payloads) if overlapped else []
+                copies = self._buffers.copy(share.payloads, late)
+                overlap.hold_back((a.target for a in self.registry.of(OptimizerAdapter)), copies)
+            return late, copies
 
-        self.group.everywhere("async_save()", copy)
+        late, copies = group.everywhere("async_save()", copy)
         stall = time.monotonic() - capture.started
-        work = partial(write or self.write, capture, stall)
-        return self.background.start(self.group.in_background(work))
+
+        def work() -> Any:
+            if overlapped and not overlap.confirm(group, late, copies):
+                return False
+            return (write or self.write)(capture._replace(share=share), stall)
+
+        return self.background.start(group.in_background(work))
 
     def wait_for_mirror(self, *, everything: bool = False, together: bool = True) -> None:
         """Until it has the latest, or all that is kept. Not ``together``, only rank 0 waits."""
@@ -296,6 +319,7 @@ class Checkpointer:
         self._has_claimed = False
         self.writer.release()
         self.registry.gradients.unwatch()
+        self.overlap.release()
         self._buffers = Buffers()
         self.group.close()
 

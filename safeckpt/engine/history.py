@@ -1,12 +1,12 @@
 """What the last save held, and the warnings that come from comparing it with the next."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from safeckpt.distributed.group import Group
 from safeckpt.errors import warn
-from safeckpt.format.writer import hash_all
+from safeckpt.state.identity import Identity, identify
 from safeckpt.state.snapshot import Snapshot
-from safeckpt.storage.local import LocalStore
 
 
 class _Record(NamedTuple):
@@ -14,13 +14,16 @@ class _Record(NamedTuple):
 
     step: int
     objects: Any
-    digests: dict[str, Any]
+    tensors: dict[str, Identity]
     optimizer_steps: int
 
     @classmethod
     def of(cls, snapshot: Snapshot, step: int) -> "_Record":
-        digests = {name: (p.dtype, p.shape, p.digests) for name, p in snapshot.payloads.items()}
-        return cls(step, snapshot.objects, digests, snapshot.optimizer_steps)
+        tensors = {name: Identity.of(payload) for name, payload in snapshot.payloads.items()}
+        return cls(step, snapshot.objects, tensors, snapshot.optimizer_steps)
+
+    def agrees_with(self, other: "_Record", names: Iterable[str]) -> bool:
+        return all(self.tensors[name].matches(other.tensors.get(name)) for name in names)
 
 
 class History:
@@ -39,8 +42,9 @@ class History:
             last = self._last
             if last is None or (last.step, last.objects) != (step, snapshot.objects):
                 return False
-            hash_all(snapshot.payloads.values(), LocalStore.threads)
-            return _Record.of(snapshot, step).digests == last.digests
+            printed = {name for name, each in last.tensors.items() if each.fingerprint is not None}
+            identify(snapshot.payloads.values(), printed)
+            return _Record.of(snapshot, step).agrees_with(last, snapshot.payloads)
 
         return self._group.agree("the last save", same, all)
 
@@ -65,7 +69,7 @@ class History:
             return
         trained = [name for name, trainable in snapshot.parameters.items() if trainable]
         stepped = now.optimizer_steps > last.optimizer_steps and not snapshot.strays
-        still = stepped and all(now.digests[name] == last.digests.get(name) for name in trained)
+        still = stepped and now.agrees_with(last, trained)
         if self._group.agree("the end of a save", lambda: still, all):
             self._once(
                 "Optimizer steps were taken, but no trainable parameter has changed since the last "

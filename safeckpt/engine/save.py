@@ -12,6 +12,7 @@ from safeckpt.engine.layout import FROZEN, lay_out
 from safeckpt.engine.reuse import Donors, Trusted
 from safeckpt.engine.writer import Attempt, Writer
 from safeckpt.errors import MismatchError
+from safeckpt.format.courier import reading_devices_here
 from safeckpt.format.manifest import (
     Body,
     Digest,
@@ -63,13 +64,18 @@ class Saver:
     progress: bool | None
     trusted: Trusted = field(default_factory=set)
 
-    def save(self, snapshot: Snapshot, step: int, facts: dict[str, Any]) -> Stored:
-        """Returns once the checkpoint is durable. ``facts`` are fields of its summary."""
-        group = self.group
+    def save(
+        self, snapshot: Snapshot, step: int, facts: dict[str, Any], share: Share | None = None
+    ) -> Stored:
+        """Returns once the checkpoint is durable. ``facts`` are fields of its summary.
+
+        Given a ``share``, no other tensor is read.
+        """
+        group, readable = self.group, share.payloads if share else snapshot.payloads.values()
         if not self.allow_nonfinite:
-            group.everywhere("a save's checks", snapshot.check_finite)
-        share = divide(group, snapshot)
-        return self.making_room(lambda: self._attempt(snapshot, share, step, facts))
+            group.everywhere("a save's checks", lambda: snapshot.check_finite(readable))
+        share = share or divide(group, snapshot)
+        return self.making_room(partial(self._attempt, snapshot, share, step, facts))
 
     def making_room(self, work: Callable[[], T]) -> T:
         """Run collective work, and once more if a full disk could be cleared."""
@@ -142,7 +148,8 @@ class Saver:
 
         def write_all() -> tuple[dict[str, File], Digest | None]:
             with progress_bar("Saving", size, self.progress if rank == 0 else False) as advance:
-                done = parallel_map(lambda file: write(file, advance), files, store.threads)
+                work = partial(parallel_map, partial(write, advance=advance), files, store.threads)
+                done = reading_devices_here(share.payloads, work)
             records = {record.name: record for record in done}
             if alone:
                 return records, None

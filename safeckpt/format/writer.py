@@ -30,13 +30,20 @@ _SMALL_BYTES = 1 << 16  # below this, a copy is cheaper than a system call
 class Payload(ABC):
     """One dense array to be written."""
 
-    __slots__ = ("digests", "dtype", "name", "shape", "size")
+    __slots__ = ("digests", "dtype", "fingerprint", "name", "relay", "shape", "size")
 
     def __init__(self, name: str, dtype: str, shape: tuple[int, ...]) -> None:
         self.name, self.dtype, self.shape = name, dtype, shape
         self.size = math.prod(shape) * ITEM_SIZES[dtype]
         #: The checksum of each chunk, once the bytes have been streamed.
         self.digests: list[str] | None = None if self.size else []
+        #: A hash that the tensor's own device can take. It is not stored.
+        self.fingerprint: int | None = None
+        #: What the blocks are read through.
+        self.relay: Callable[[Iterable[memoryview]], Iterator[memoryview]] = iter
+
+    def forget_digests(self) -> None:
+        self.digests = None if self.size else []
 
     @abstractmethod
     def blocks(self) -> Iterable[memoryview]:
@@ -44,7 +51,7 @@ class Payload(ABC):
 
     def pieces(self) -> Iterator[memoryview]:
         hasher, filled, digests = xxhash.xxh3_128(), 0, []
-        for block in self.blocks():
+        for block in self.relay(self.blocks()):
             while block:
                 piece = block[: min(_PIECE_BYTES, CHUNK_BYTES - filled)]
                 block = block[len(piece) :]
@@ -68,7 +75,7 @@ def _stream(payloads: Iterable[Payload]) -> Iterator[memoryview]:
         if payload.size > _SMALL_BYTES:
             yield from payload.pieces()
         elif payload.size:
-            (block,) = payload.blocks()
+            (block,) = payload.relay(payload.blocks())
             small += block
             if payload.digests is None:
                 payload.digests = [checksum(block)]

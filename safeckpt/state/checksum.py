@@ -6,7 +6,7 @@ So the checksums of blocks add up to that of the whole. docs/format.md defines i
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +82,18 @@ def quick_digest(tensor: Any) -> int | None:
     return hasher.intdigest()
 
 
+@torch.no_grad()
+def fingerprints(arrays: Sequence[torch.Tensor]) -> list[int]:
+    """The checksums of dense arrays, each taken on its own device, with one wait for a device."""
+    totals: dict[torch.device, dict[int, torch.Tensor]] = {}
+    for index, array in enumerate(arrays):
+        totals.setdefault(array.device, {})[index] = _total(array, [0] * array.ndim)
+    found: dict[int, int] = {}
+    for some in totals.values():
+        found.update(zip(some, torch.stack(list(some.values())).tolist(), strict=True))
+    return [found[index] for index in range(len(arrays))]
+
+
 def combine(ranks: list[Parts]) -> dict[str, str]:
     """The checksums of the tensors that these ranks hold whole, with no replica that differs."""
     found = {}
@@ -100,9 +112,14 @@ def over_meshes(tensors: Mapping[str, Any]) -> Agree:
 
 
 def _sum(array: torch.Tensor, starts: list[int]) -> int:
+    return int(_total(array, starts))
+
+
+def _total(array: torch.Tensor, starts: list[int]) -> torch.Tensor:
     """Of a block whose first element has the coordinates ``starts``."""
+    total = torch.zeros((), dtype=torch.int64, device=array.device)
     if not array.numel():
-        return 0
+        return total
     array = array.resolve_conj().resolve_neg()
     if not array.ndim:
         array, starts = array[None], [0]
@@ -110,12 +127,11 @@ def _sum(array: torch.Tensor, starts: list[int]) -> int:
         words = array.view(_WORDS[array.element_size()])
     else:
         words, starts = array.unsqueeze(-1).view(torch.int32), [*starts, 0]
-    total = torch.zeros((), dtype=torch.int64, device=array.device)
     for block, at in _blocks(words, starts, _CPU_STEP if array.is_cpu else _DEVICE_STEP):
         for axis in reversed(range(block.ndim)):
             block = (block * _weights(axis, at[axis], block.shape[axis], array.device)).sum(-1)
         total += block
-    return int(total)
+    return total
 
 
 def _blocks(
@@ -134,13 +150,13 @@ def _blocks(
 
 def _weights(axis: int, start: int, count: int, device: torch.device) -> torch.Tensor:
     if start + count <= _CPU_STEP * 2:
-        return _first_weights(axis)[start : start + count].to(device)
+        return _first_weights(axis, device)[start : start + count]
     return _mixed(axis, start, count).to(device)
 
 
 @functools.cache
-def _first_weights(axis: int) -> torch.Tensor:
-    return _mixed(axis, 0, _CPU_STEP * 2)
+def _first_weights(axis: int, device: torch.device) -> torch.Tensor:
+    return _mixed(axis, 0, _CPU_STEP * 2).to(device)
 
 
 def _mixed(axis: int, start: int, count: int) -> torch.Tensor:

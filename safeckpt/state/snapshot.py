@@ -1,8 +1,9 @@
 """The whole state, encoded: trees, and payloads that still point at the live tensors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from safeckpt import rng
+from safeckpt import devices, rng
 from safeckpt.format.encode import StateEncoder, TensorPayload
 from safeckpt.format.manifest import StoredObject
 from safeckpt.state.base import Captured
@@ -31,13 +32,15 @@ class Snapshot:
     #: The lowest version of the format that can hold all this.
     format_version: int = 1
 
-    def check_finite(self) -> None:
-        items = ((k, self.payloads[k].tensor, v) for k, v in self.guarded.items())
+    def check_finite(self, payloads: Iterable[TensorPayload]) -> None:
+        guarded = self.guarded
+        items = ((p.name, p.tensor, guarded[p.name]) for p in payloads if p.name in guarded)
         self.guard.check(items, self.parameters)
 
 
 def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = False) -> Snapshot:
     """With ``stopping``, training is over. A ``trial`` leaves out what asking would disturb."""
+    devices.wait_for_kernels()
     for loader in registry.of(LoaderAdapter):
         loader.stopping = stopping
     asked = [a for a in registry.adapters.values() if not (trial and a.minds_being_asked())]
@@ -73,6 +76,7 @@ def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = F
             if held and held == sum(snapshot.owners[payload] == name for payload in loose):
                 snapshot.strays.append(name)
     encoder.warn_of_depth()
+    devices.wait_for_kernels()  # those that made tensors for the state, which other streams read
     return snapshot
 
 

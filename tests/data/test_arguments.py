@@ -96,14 +96,6 @@ def test_pin_memory_changes_no_batch(workers):
     assert read(pinned) == read(DataLoader(samples.Noisy(), **options))
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("dataset", [samples.Noisy(), samples.Restarting()])
-@pytest.mark.parametrize("workers", [0, 1])
-def test_pin_memory_pins(dataset, workers):
-    loader = DataLoader(dataset, 3, pin_memory=True, num_workers=workers)
-    assert {batch.is_pinned() for batch in loader} == {True}
-
-
 class Failing(data.Dataset):
     def __len__(self):
         return 4

@@ -69,19 +69,6 @@ def test_a_dataset_that_seeds_numpy_itself_gets_numpys_usual_numbers():
     assert read(DataLoader(Seeding(), None, sampler=range(3))) == expected
 
 
-@pytest.mark.cuda
-def test_draws_on_the_gpu_are_seeded_and_leave_the_loop_alone():
-    def batches():
-        return read(DataLoader([0, 0], seed=1, collate_fn=lambda _: torch.rand(2, device="cuda")))
-
-    torch.rand(1, device="cuda")
-    before = torch.cuda.get_rng_state()
-    first = batches()
-    assert torch.equal(torch.cuda.get_rng_state(), before)
-    torch.rand(1, device="cuda")
-    assert batches() == first
-
-
 class Slotted:
     __slots__ = ("generator", "unset")
 

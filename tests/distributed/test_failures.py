@@ -201,6 +201,16 @@ def test_a_call_that_only_rank_0_makes_is_explained_within_the_timeout(run, tmp_
     run(2, wait_in_vain, tmp_path)
 
 
+def without_a_network_for_gloo(root):
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    with pytest.raises(MismatchError, match=r"(?s)absent0.*set GLOO_SOCKET_IFNAME"):
+        CheckpointManager(root)
+
+
+def test_a_connection_that_gloo_cannot_make_names_its_setting(run, tmp_path):
+    run(2, without_a_network_for_gloo, tmp_path)
+
+
 def exit_in_flight(root):
     global kept
     kept = CheckpointManager(root, model=linear())

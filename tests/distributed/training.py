@@ -23,9 +23,7 @@ SAMPLES = 96
 
 def warm_up():
     """Import in the server what each rank would otherwise import for itself."""
-    model = Net()
-    optimizer = torch.optim.AdamW(model.parameters())
-    optimizer.step()
+    torch.optim.AdamW(Net().parameters())  # a step would start CUDA, which no fork survives
     assert safeckpt.CheckpointManager
     gc.freeze()
 

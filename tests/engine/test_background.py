@@ -125,23 +125,6 @@ def test_the_interpreter_waits_at_exit_and_reports_a_failure(tmp_path, outcome, 
     assert [checkpoint.step for checkpoint in safeckpt.checkpoints(tmp_path)] == steps
 
 
-@pytest.mark.cuda
-def test_a_gpu_snapshot_is_consistent_with_kernels_in_flight(tmp_path):
-    weights = [torch.zeros(20_000_000, device="cuda"), torch.zeros(300, 400, device="cuda").T]
-    manager = CheckpointManager(tmp_path, objects={"weights": weights})
-    for value in (1, 3):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(200_000_000)
-            for weight in weights:
-                weight.fill_(value)
-        future = manager.async_save()
-        for weight in weights:
-            weight.fill_(value + 1)
-        assert all((weight == value).all() for weight in future.result().load("weights"))
-        torch.cuda.synchronize()
-    assert manager._checkpointer._buffers._arena.is_pinned()
-
-
 def test_steps_whose_save_failed_are_saved_at_a_clean_exit(tmp_path, full_disk):
     with CheckpointManager(tmp_path) as manager:
         manager.step()

@@ -3,7 +3,6 @@
 import os
 import threading
 import types
-import warnings
 
 from tests.gpus.pretend import driver
 from tests.gpus.pretend.driver import counters, library
@@ -62,7 +61,12 @@ class Stream(torch.Stream):
         return super().__new__(cls, torch.device("cuda", index_of(device)))
 
     def record_event(self, event=None):
-        return super().record_event(event or Event())
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        event.wait(self)
 
 
 class Event(torch.Event):
@@ -150,6 +154,4 @@ vars(cuda).update(
 cuda.graphs.is_current_stream_capturing = cuda.is_current_stream_capturing
 cuda._queued_calls.clear()  # checks of a driver's version, and the like
 torch.UntypedStorage.clone, torch.UntypedStorage.resize_ = clone_storage, resize_storage
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # that kernels are overridden
-    library.pretend_collectives()
+library.pretend_collectives()

@@ -29,7 +29,7 @@ struct CUDAHooks : CUDAHooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   DeviceIndex deviceCount() const override { return kDevices; }
-  DeviceIndex getCurrentDevice() const override { return current_device; }
+  DeviceIndex getCurrentDevice() const override { return pretend::current_device; }
   bool hasPrimaryContext(DeviceIndex index) const override { return counters.has_context[index]; }
   bool isPinnedPtr(const void* pointer) const override { return pretend::is_pinned(pointer); }
   Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
@@ -95,6 +95,10 @@ void pretend_resize(c10::StorageImpl* storage, size_t size) {
 
 // Collectives go through gloo's code for the CPU. torch must have registered its own by now.
 void pretend_collectives() {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } deaf;
+  c10::WarningUtils::WarningHandlerGuard quiet(&deaf);  // about the override
   static auto* library =
       new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   for (auto* name : {"allreduce_", "broadcast_", "allgather_", "_allgather_base_",

@@ -10,10 +10,8 @@ from torch import optim
 
 import safeckpt
 from safeckpt.errors import NonFiniteError
-from tests.state import cuda_scripts
+from tests.gpus import scripts
 from tests.state.jobs import Outcomes, bits, mlp, train
-
-pytestmark = pytest.mark.cuda
 
 ON_THE_CPU = """
 import sys, torch, safeckpt
@@ -31,10 +29,10 @@ train(model, optimizer)
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    return Outcomes(cuda_scripts, tmp_path_factory.mktemp("cuda"), saves=(2, 3, 4, 7))
+    return Outcomes(scripts, tmp_path_factory.mktemp("cuda"), saves=(2, 3, 4, 7))
 
 
-@pytest.mark.parametrize("name", cuda_scripts.SCRIPTS)
+@pytest.mark.parametrize("name", scripts.SCRIPTS)
 def test_resume_is_exact_and_saving_changes_nothing(outcomes, name):
     outcomes.assert_exact(name)
 
