@@ -1,36 +1,40 @@
 """Single files: what replaces ``torch.save`` and ``torch.load``."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 from torch import nn
 
+from safeckpt import devices
 from safeckpt.catalog import read_from
-from safeckpt.checkpoint import Checkpoint, locate
+from safeckpt.checkpoint import Checkpoint
 from safeckpt.engine.arguments import skipped_names
 from safeckpt.format import single
+from safeckpt.format.courier import reading_devices_here
 from safeckpt.format.encode import StateEncoder
 from safeckpt.format.foreign import read_foreign
 from safeckpt.format.manifest import Summary
 from safeckpt.format.stored import View
 from safeckpt.format.streams import NextSave
 from safeckpt.format.values import mapped, read_objects
+from safeckpt.format.writer import TensorFile
 from safeckpt.progress import progress_bar
 from safeckpt.state.dtensor import Unsharder
-from safeckpt.state.modules.weights import (
-    Weights,
-    apply_weights,
-    find_weights,
-    mappings,
-    read_weights,
-)
+from safeckpt.state.selection import Renaming
 from safeckpt.storage import Location, Options, resolve
-from safeckpt.storage.base import Source, Store, split
+from safeckpt.storage.base import Store, split
 from safeckpt.storage.local import LocalStore
-from safeckpt.storage.root import MANIFEST
 from safeckpt.storage.stream import write_stream
 from safeckpt.torch_private.modules import IncompatibleKeys
+from safeckpt.weights.loading import Fitting
+from safeckpt.weights.sources import (
+    WeightsSource,
+    is_directory,
+    is_stream,
+    open_source,
+    with_weights,
+)
 
 _UNPICKLING = {"encoding", "errors", "fix_imports", "buffers"}
 
@@ -51,16 +55,24 @@ def save(
     """
     if isinstance(f, str) and f.endswith(("/", os.sep)):
         raise IsADirectoryError("The path ends with a slash, so it is a directory. Name a file.")
-    target = f if _is_stream(f, "write") else resolve(f, storage_options, "write")  # type: ignore[arg-type]
+    target = f if is_stream(f, "write") else resolve(f, storage_options, "write")  # type: ignore[arg-type]
     encoder = StateEncoder(Unsharder(None))
+    devices.wait_for_kernels()
     tree = encoder.encode(obj, "obj")
+    devices.wait_for_kernels()  # those that the encoding began
     payloads = list(encoder.payloads.values())
     encoder.warn_of_depth()
     summary = Summary.now(size=sum(p.size for p in payloads), format_version=encoder.version)
-    file, header = single.lay_out(tree, payloads, summary, LocalStore.threads)
+    reading_devices_here(
+        payloads,
+        lambda: _write(target, *single.lay_out(tree, payloads, summary, LocalStore.threads)),
+    )
+
+
+def _write(target: Any, file: TensorFile, header: bytes) -> None:
     with progress_bar("Saving", file.data_size, None) as advance:
         if not isinstance(target, tuple):
-            write_stream(target, file.content(header, advance))  # type: ignore[arg-type]
+            write_stream(target, file.content(header, advance))
             return
         store, path = target
         if isinstance(store, LocalStore) and os.path.exists(path) and not os.path.isfile(path):
@@ -90,9 +102,9 @@ def load(
     is_trusted = weights_only is not None and not weights_only
     if is_trusted:  # else torch would take a module for leave to run code, or refuse it
         pickle_load_args["pickle_module"] = pickle_module
-    source, path = _open(f, storage_options)
+    source, path = open_source(f, storage_options)
     place = mapped(map_location, source.describe(path))
-    if isinstance(source, Store) and _is_directory(source, path):
+    if isinstance(source, Store) and is_directory(source, path):
         return read_from(source, path, "latest", lambda s: read_objects(View(s), None, place))
     if single.is_ours(source, path):
         value = read_objects(View(single.StoredFile(source, path)), single.VALUE, place)
@@ -105,41 +117,24 @@ def load(
 
 def load_weights(
     model: nn.Module,
-    source: "Location | Checkpoint | IO[bytes]",
+    source: WeightsSource,
     *,
     name: str = "model",
     strict: bool = True,
     skip: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
     storage_options: Options = None,
 ) -> IncompatibleKeys:
-    """Load one model's weights from a root, a checkpoint or a file, whatever wraps either side.
+    """Load one model's weights from a root, a checkpoint, a file, a folder or a dict.
 
+    ``name`` may go on into a submodule. ``rename`` maps stored prefixes to the model's, and
     ``skip`` names, with globs, the parts of the model that stay as they are.
     Returns the missing and the unexpected keys, as ``load_state_dict`` does.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_weights takes a module first, not a {type(model).__name__}.")
-    store, path = _open(source, storage_options)
-    if isinstance(store, Store) and _is_directory(store, path):
-        weights = read_from(store, path, "latest", lambda s: read_weights(s, name, model))
-    elif single.is_ours(store, path):
-        weights = read_weights(single.StoredFile(store, path), name, model)
-    else:
-        weights = Weights(*find_weights(read_foreign(store, path, "cpu", True), name, mappings))
-    if isinstance(store, NextSave):
-        store.pass_over()
-    where, skipped = store.describe(path), skipped_names(skip)
-    return apply_weights(model, weights, where, name, strict=strict, skip=skipped)
-
-
-def _is_directory(store: Store, path: str) -> bool:
-    """A manifest stands for its checkpoint."""
-    return split(path)[1] == MANIFEST or not store.is_file(path)
-
-
-def _is_stream(f: object, method: str) -> bool:
-    return not isinstance(f, str | os.PathLike) and hasattr(f, method)
-
-
-def _open(f: Any, storage_options: Options) -> tuple[Source, str]:
-    return (NextSave(f), "") if _is_stream(f, "read") else locate(f, storage_options)
+    skipped, renaming = skipped_names(skip), Renaming(rename)
+    fitting = with_weights(
+        source, name, storage_options, lambda found: Fitting(model, found, name, skipped, renaming)
+    )
+    return fitting.apply(strict=strict)

@@ -154,12 +154,14 @@ class CheckpointManager:
         which: "str | int | Checkpoint | Location" = "latest",
         *,
         skip: str | Iterable[str] = (),
+        rename: Mapping[str, str] | None = None,
         new_hyperparameters: bool = False,
     ) -> Checkpoint | None:
         """Restore everything in place. None only for the latest of a root that has none.
 
         ``which`` is ``"latest"``, ``"best"``, a step, a ``Checkpoint``, or the path of a checkpoint
-        or of another root. ``skip`` names what stays as it is now.
+        or of another root. ``rename`` maps stored prefixes to live ones, and ``skip`` names what
+        stays as it is now.
         """
         arguments.check_flags(new_hyperparameters=new_hyperparameters)
         self._begin("restore()")
@@ -167,7 +169,9 @@ class CheckpointManager:
         self._report()
         if hooks.observer:
             which = hooks.observer.before_restore(self, which)
-        reading = self._checkpointer.read(which, skip=skip, new_hyperparameters=new_hyperparameters)
+        reading = self._checkpointer.read(
+            which, skip=skip, rename=rename, new_hyperparameters=new_hyperparameters
+        )
         checkpoint = reading.checkpoint if reading else None
         with uninterrupted():
             if reading:

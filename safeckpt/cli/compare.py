@@ -18,7 +18,7 @@ from safeckpt.format.packing import CONTAINERS, LEAST_ITEMS, is_long
 from safeckpt.format.stored import Stored, View
 from safeckpt.progress import progress_bar
 from safeckpt.state.copies import same
-from safeckpt.state.modules.weights import bare_key
+from safeckpt.weights.keys import bare_key
 
 Leaves = dict[Path, Any]
 

@@ -18,9 +18,8 @@ from safeckpt.format.single import VALUE, StoredFile
 from safeckpt.format.stored import Stored, View
 from safeckpt.format.values import decoder_for
 from safeckpt.state.modules.fit import below
-from safeckpt.state.modules.unwrap import WRAPPER_KEYS
-from safeckpt.state.modules.weights import find_weights, mappings
 from safeckpt.storage.local import LocalStore
+from safeckpt.weights.keys import find_weights, mappings, unwrapped
 
 T = TypeVar("T")
 
@@ -68,16 +67,16 @@ class Contents:
     def _in_file(self, name: str | None, any_name: bool) -> Any:
         if name in mappings(self.tree) and not mappings(self.tree[name]):
             return self.tree[name]
-        state, named = find_weights(self.tree, name or "model", mappings)
-        if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
-            named = named or name is None
-        elif name is None or named:
-            return _unwrapped(state)
-        elif inner := below(state := _unwrapped(state), name):  # as in Lightning's files
-            return _unwrapped(inner)
-        elif (any_name or name == "model") and all(map(is_tensor, state.values())):
-            return state
-        if named:
+        state, rest = find_weights(self.tree, name or "model", mappings)
+        is_found = name is None or not rest
+        if isinstance(state, Mapping) and all(isinstance(key, str) for key in state):
+            state = unwrapped(state)
+            for prefix in () if is_found else (rest, rest.removeprefix("model.")):
+                if inner := below(state, prefix):  # as in Lightning's files
+                    return unwrapped(inner)
+            if (any_name or name == "model") and all(map(is_tensor, state.values())):
+                return state
+        if is_found:
             return state
         keys = dict.fromkeys(str(key).partition(".")[0] for key in mappings(state))
         raise MismatchError(
@@ -149,14 +148,3 @@ def identity(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.numel():
         return value.data_ptr(), value.dtype, value.shape, value.stride()
     return object()
-
-
-def _unwrapped(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Less the wrappers' keys. A model may call a part ``module``, but hardly its only one."""
-    inner = WRAPPER_KEYS - {"module"}
-    keys = [".".join(part for part in key.split(".") if part not in inner) for key in state]
-    while keys and all(key.startswith("module.") for key in keys):
-        keys = [key.removeprefix("module.") for key in keys]
-    if keys == list(state) or len(set(keys)) < len(keys):
-        return state
-    return dict(zip(keys, state.values(), strict=True))

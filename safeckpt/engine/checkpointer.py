@@ -41,6 +41,7 @@ from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.optim.optimizer import OptimizerAdapter
 from safeckpt.state.registry import Registry
 from safeckpt.state.restore import Restore
+from safeckpt.state.selection import Renaming
 from safeckpt.state.snapshot import Snapshot, take_snapshot
 from safeckpt.storage import Location, Options
 from safeckpt.storage.base import Store, split
@@ -112,10 +113,16 @@ class Checkpointer:
     # Restoring.
 
     def read(
-        self, which: Any = "latest", *, skip: Any = (), new_hyperparameters: bool = False
+        self,
+        which: Any = "latest",
+        *,
+        skip: Any = (),
+        rename: Any = None,
+        new_hyperparameters: bool = False,
     ) -> Reading | None:
         """Changes no live object. None only for the latest of a root that has none."""
         group, writer, skipped = self.group, self.writer, arguments.skipped_names(skip)
+        renaming = Renaming(rename)
 
         @collector_paused()
         def prepare(stored: Stored) -> Restore:
@@ -126,6 +133,7 @@ class Checkpointer:
                 rank=group.rank,
                 # Rank 0's config is the one stored. Another's may hold its own `local_rank`.
                 skip=[*skipped, "config"] if group.rank else skipped,
+                renaming=renaming,
                 new_hyperparameters=new_hyperparameters,
                 progress=self._progress if group.rank == 0 else False,
             )

@@ -65,7 +65,9 @@ class Overlap:
             found = zip(late, fingerprints([payload.tensor for payload in late]), strict=True)
             return [payload.name for payload, now in found if now != payload.fingerprint]
 
-        names = group.agree("an overlapped save", changed, lambda ranks: set().union(*ranks))
+        names: set[str] = group.agree(
+            "an overlapped save", changed, lambda ranks: set().union(*ranks)
+        )
         self._restless |= names
         self.is_owed = bool(names)
         if names and group.rank == 0:

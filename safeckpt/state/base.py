@@ -13,6 +13,7 @@ from safeckpt.format.forms import as_plain
 from safeckpt.state.copies import subclass_difference
 from safeckpt.state.gradients import Gradients
 from safeckpt.state.guard import Guard
+from safeckpt.state.remedy import Remedy
 from safeckpt.state.selection import Selection
 
 T = TypeVar("T")
@@ -71,6 +72,9 @@ class Restoring:
     resized: bool = False  # the number of ranks has changed
     skipped: frozenset[str] = frozenset()
     selection: Selection = field(default_factory=Selection)
+    is_renaming: bool = False
+    #: For each module that does not fit, what would make it; None if nothing would.
+    remedies: list[Remedy | None] = field(default_factory=list)
     #: For each tensor that is skipped inside a module, whether it would have loaded.
     skipped_fits: dict[str, bool] = field(default_factory=dict)
     #: Of each module, the frozen tensors that it must hold already.

@@ -1,6 +1,8 @@
 """A checkpoint into the live objects: read and verify it all, check it all, and only then apply."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -21,9 +23,10 @@ from safeckpt.state.checksum import Agree
 from safeckpt.state.config import Config
 from safeckpt.state.modules import frozen
 from safeckpt.state.modules.adapter import ModuleAdapter
-from safeckpt.state.modules.weights import stored_keys
 from safeckpt.state.registry import RESERVED, Registry
-from safeckpt.state.selection import Selection
+from safeckpt.state.remedy import Remedy, for_objects
+from safeckpt.state.renamed import Renamed
+from safeckpt.state.selection import Renaming, Selection
 
 _UNCHANGED = "Nothing was changed."
 
@@ -50,6 +53,7 @@ class Restore:
         *,
         rank: int,
         skip: Collection[str],
+        renaming: Renaming,
         new_hyperparameters: bool,
         progress: bool | None,
     ) -> None:
@@ -67,17 +71,22 @@ class Restore:
             )
         saved_size, self._size = stored.summary.world_size, len(registry.ranks or [0])
         view = View(stored, rank % saved_size)
-        self._skipped, selection = _skipped(registry, view, skip)
-        adapters = self._chosen(view)
+        modules = [adapter.name for adapter in registry.of(ModuleAdapter)]
+        renamed = self._renamed = Renamed(view, renaming, modules)
+        self._given = Remedy(renaming.rules, list(map(str, skip)))
+        self._skipped, selection = _skipped(registry, renamed, skip)
+        adapters = self._chosen()
         self._restoring = Restoring(
             new_hyperparameters,
             rng.derive_seed(stored.summary.body.xxh3, rank) if rank >= saved_size else None,
-            frozenset(stored.body.per_rank),
+            frozenset(renamed.homes.get(name, name) for name in stored.body.per_rank),
             resized=saved_size != self._size,
             skipped=frozenset(self._skipped),
             selection=selection,
+            is_renaming=bool(renaming),
         )
-        nodes = {a.name: (view.objects[a.name].state, view.objects[a.name].notes) for a in adapters}
+        items = renamed.objects
+        nodes = {a.name: (items[a.name].state, items[a.name].notes) for a in adapters}
         targets = self._targets(view, adapters, nodes) if dtensor.in_use() else {}
         decoder = decoder_for(view, map(list, nodes.values()), targets, progress)
         decoder.place_inside = self._place
@@ -89,25 +98,37 @@ class Restore:
                 for key, node in children(nodes[adapter.name][0]).items():
                     if key.endswith(adapter.device_keys):
                         saved.state[key] = decoder.decode(node, self._place)
-                if records := left_out(view, adapter.name):
+                if records := left_out(view, renamed.stored_as[adapter.name]):
                     saved.state.update(records)
                 with uninterrupted(), self._blaming(adapter, _UNCHANGED):
+                    saved = renamed(adapter.name, saved)
                     self._actions.append((adapter, adapter.check(saved, self._restoring)))
-        self._refuse(self._restoring.problems)
+        remedies = self._restoring.remedies
+        is_curable = remedies and None not in remedies
+        self._refuse(
+            self._restoring.problems,
+            functools.reduce(operator.or_, remedies) if is_curable else None,
+        )
 
-    def _chosen(self, view: View) -> list[Adapter[Any]]:
-        live, problems = self._registry.adapters, []
-        for name in {**view.objects, **live}:
-            if name in self._skipped:
-                continue
-            if name not in live or name not in view.objects:
+    def _chosen(self) -> list[Adapter[Any]]:
+        live, stored = (
+            {name: each.kind for name, each in side.items() if name not in self._skipped}
+            for side in (self._registry.adapters, self._renamed.objects)
+        )
+        problems = []
+        for name in stored | live:
+            if name not in live or name not in stored:
                 problems.append(
                     f"{name}: only in the {'manager' if name in live else 'checkpoint'}"
                 )
-            elif (kind := view.objects[name].kind) != live[name].kind:
-                problems.append(f"{name}: a {kind} in the checkpoint, a {live[name].kind} now")
-        self._refuse(problems)
-        return [adapter for name, adapter in live.items() if name not in self._skipped]
+            elif stored[name] != live[name]:
+                problems.append(f"{name}: a {stored[name]} in the checkpoint, a {live[name]} now")
+        odd = (
+            {name: kind for name, kind in side.items() if stored.get(name) != live.get(name)}
+            for side in (stored, live)
+        )
+        self._refuse(problems, for_objects(*odd, may_rename=not self._given.rename))
+        return [self._registry.adapters[name] for name in live]
 
     def _targets(
         self, view: View, adapters: list[Adapter[Any]], nodes: dict[str, tuple[Any, Any]]
@@ -116,6 +137,7 @@ class Restore:
         for adapter in adapters:
             outline = Saved(*map(view.outline, nodes[adapter.name]))
             with uninterrupted(), self._blaming(adapter, _UNCHANGED):
+                outline = self._renamed(adapter.name, outline)
                 targets = dtensor.targets(adapter.counterparts(outline)) | targets
         return targets
 
@@ -125,12 +147,13 @@ class Restore:
             return tensor.to(saved)
         return tensor.to(saved.type) if exists(torch.device(saved.type)) else tensor
 
-    def _refuse(self, problems: list[str]) -> None:
+    def _refuse(self, problems: list[str], remedy: Remedy | None) -> None:
         if problems:
             raise MismatchError(
                 f"{self._where} does not fit the live objects:\n{bullets(problems)}\n"
                 "Build them as that run did, name those to leave as they are in skip=[...], or "
-                f"take the weights alone with safeckpt.load_weights.\n{_UNCHANGED}"
+                "take the weights alone with safeckpt.load_weights.\n"
+                f"{self._given.advice(remedy)}{_UNCHANGED}"
             )
 
     @contextlib.contextmanager
@@ -191,23 +214,23 @@ class Restore:
             warn(notice)
 
 
-def _skipped(registry: Registry, view: View, skip: Collection[str]) -> tuple[set[str], Selection]:
+def _skipped(
+    registry: Registry, stored: Renamed, skip: Collection[str]
+) -> tuple[set[str], Selection]:
     """The objects that ``skip`` names, with those inside them; and the tensors that it names."""
-    known = [*registry.adapters, *view.objects, *RESERVED]
+    known = [*registry.adapters, *stored.objects, *RESERVED]
     whole, selection = [name for name in skip if name in known], Selection()
     if inside := [str(name) for name in skip if name not in known]:
         with uninterrupted():
             live = {k: v for a in registry.of(ModuleAdapter) for k, v in a.identities().items()}
-        modules = (name for name, item in view.objects.items() if item.kind == "module")
-        stored = [f"{name}.{key}" for name in modules for key in stored_keys(view, name)]
-        selection = Selection(inside, live, stored)
+        selection = Selection(inside, live, stored.tensor_names())
     if unknown := [name for name, found in selection.matches.items() if not found]:
         raise MismatchError(
             f"skip names {unknown[0]!r}, which neither the manager nor the checkpoint has. "
             f"They have: {', '.join(dict.fromkeys(known))}. A name may go on into a module, with "
             f"the keys of its state dict. {_UNCHANGED}"
         )
-    skipped = {*whole, *view.with_members(name for name in whole if name in view.objects)}
+    skipped = {*whole, *stored.with_members(whole)}
     for name in whole:
         skipped.update(getattr(registry.adapters.get(name), "members", ()))
     return skipped, selection

@@ -196,6 +196,42 @@ def test_only_that_models_bytes_are_read_from_a_file_and_those_are_verified(tmp_
     assert weights(target) == weights(models["model"])
 
 
+def test_a_name_goes_on_into_a_submodule_and_nothing_else_is_read(manager, tmp_path):
+    net = nn.ModuleDict({"back": nn.ModuleList([mlp()]), "backbone": mlp()})
+    saved, file = manager(model=net, objects={"ema": net}).save(), tmp_path / "file"
+    safeckpt.save({"model": mlp().state_dict(), "ema": net.state_dict()}, file)
+    data = net.backbone[3].weight.detach().numpy().tobytes()
+    for path in (file, *Path(saved.path).glob("*.safetensors")):
+        path.write_bytes(path.read_bytes().replace(data, data[::-1]))
+    for source, name in [
+        (saved, "model.back.0"),
+        (file, "ema.back.0"),
+        (net.state_dict(), "back.0"),
+        (net.state_dict(), "model.back.0"),
+    ]:
+        assert safeckpt.load_weights(target := mlp(), source, name=name) == ([], [])
+        assert weights(target) == weights(net.back)
+    safeckpt.load_weights(net, saved, skip="backbone")
+    with pytest.raises(CorruptCheckpointError):
+        safeckpt.load_weights(mlp(), saved, name="model.backbone")
+    with pytest.raises(MismatchError, match=r"nothing under 'model\.bac'.*back, backbone"):
+        safeckpt.load_weights(mlp(), saved, name="model.bac")
+
+
+def test_a_dict_is_loaded_and_left_as_it_was():
+    source, target = mlp().double(), mlp()
+    state, parameters = nn.DataParallel(source).state_dict(), list(target.parameters())
+    nn.DataParallel(mlp()).load_state_dict(state, assign=True)
+    before = bits([dict(state), state._metadata])
+    with pytest.warns(CheckpointWarning, match="cast"):
+        safeckpt.load_weights(target, {"epoch": 1, "state_dict": state})
+    assert bits([dict(state), state._metadata]) == before
+    assert weights(target) == weights(source.float())
+    assert list(map(id, target.parameters())) == list(map(id, parameters))
+    with pytest.raises(MismatchError, match=r"no values for 0\.weight"):
+        safeckpt.load_weights(target, mlp().to("meta").state_dict())
+
+
 def test_bad_arguments_say_what_is_wanted(load, tmp_path):
     with pytest.raises(MismatchError, match="holds a list, not a state dict"):
         load("ours", [torch.ones(1)], mlp())

@@ -13,12 +13,13 @@ import safeckpt
 PACKAGE = Path(safeckpt.__file__).parent
 # storage/ may not import torch, which import-linter checks.
 EXEMPT = ("torch_private", "storage")
-#: Private names that are not torch's: the standard library's, and a class of Lightning's.
+#: Private names that are not torch's: the standard library's, Lightning's and transformers'.
 OTHERS = {
     *("_member_map_", "_missing_", "_name_", "_value_", "_member_type_", "_numeric_repr_"),
     *("_iter_member_", "_iter_member_by_value_", "_iter_member_by_def_", "_create_pseudo_member_"),
     *("_asdict", "_fields", "_make", "_replace", "_exit", "_getframe", "_config"),
     *("_register_atexit", "_run_exitfuncs", "_FabricOptimizer"),
+    "_keys_to_ignore_on_load_unexpected",
 }
 
 

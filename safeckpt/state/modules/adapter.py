@@ -147,6 +147,8 @@ class ModuleAdapter(Adapter[nn.Module]):
         restoring.after_checks.callback(loading.staging.turn, False)
         if loading.misfits:
             restoring.problems += [f"{prefix}{key}: {why}" for key, why in loading.misfits.items()]
+            remedy = loading.remedy(may_rename=not restoring.is_renaming)
+            restoring.remedies.append(remedy and remedy.below(self.name))
             return nothing
         restoring.expected.append(loading.expected)
         restoring.skipped_fits |= loading.skipped()

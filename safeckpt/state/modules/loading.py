@@ -1,7 +1,7 @@
 """One stored state into one module, for ``restore`` and ``load_weights`` alike."""
 
 import copy
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from safeckpt.state.modules.frozen import Expected
 from safeckpt.state.modules.staging import Staging
 from safeckpt.state.modules.structure import Structure
 from safeckpt.state.modules.unwrap import Survey
+from safeckpt.state.remedy import Remedy, propose
 from safeckpt.state.selection import Selection
 from safeckpt.torch_private.modules import EXTRA_STATE, IncompatibleKeys
 
@@ -26,6 +27,14 @@ def identities(survey: Survey, prefix: str) -> dict[str, Hashable]:
     return {
         prefix + key: place(value) or (id(value) if key in survey.parameters else prefix + key)
         for key, value in named.items()
+    }
+
+
+def shapes(state: Mapping[str, Any]) -> dict[str, tuple[int, ...] | None]:
+    """None for a value that has none."""
+    return {
+        key: tuple(value.shape) if isinstance(value, (torch.Tensor, LeftOut)) else None
+        for key, value in ((k, None if is_lazy(v) else v) for k, v in state.items())
     }
 
 
@@ -92,6 +101,12 @@ class Loading:
             elif not is_lazy(tensors[key]) and (reason := misfit(value, tensors[key])):
                 found[key] = reason
         return found | faults
+
+    def remedy(self, *, may_rename: bool, tolerated: Collection[str] = ()) -> Remedy | None:
+        """What would do away with the misfits, in names that are relative to the module."""
+        stored, live = shapes(self._stored | self._omitted), shapes(self._tensors | self._live)
+        ties = identities(self.survey, "")
+        return propose(stored, live, self.misfits, ties, may_rename=may_rename, tolerated=tolerated)
 
     def skipped(self) -> dict[str, bool]:
         """For each skipped key that is not left out, whether it would have loaded."""

@@ -1,0 +1,1 @@
+"""A model's weights alone, with no manager: finding them in any source, loading and averaging."""
