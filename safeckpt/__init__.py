@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from safeckpt.callbacks import Callback
     from safeckpt.checkpoint import Checkpoint, checkpoints, open_checkpoint
     from safeckpt.data.loader import DataLoader
-    from safeckpt.files import load, load_weights, save
+    from safeckpt.files import average, load, load_weights, save
     from safeckpt.format.classes import register_type
     from safeckpt.manager import CheckpointManager
 
@@ -44,6 +44,7 @@ __all__ = [
     "NonFiniteError",
     "Preempted",
     "UnsupportedTypeError",
+    "average",
     "checkpoints",
     "load",
     "load_weights",
@@ -58,6 +59,7 @@ _HOMES = {
     "Checkpoint": "checkpoint",
     "CheckpointManager": "manager",
     "DataLoader": "data.loader",
+    "average": "files",
     "checkpoints": "checkpoint",
     "load": "files",
     "load_weights": "files",

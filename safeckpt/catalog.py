@@ -16,22 +16,25 @@ from safeckpt.errors import (
     warn,
 )
 from safeckpt.format import single
+from safeckpt.format.lookalikes import mistaken
 from safeckpt.format.manifest import PREFIX
+from safeckpt.format.notes import Notes, mark, read_notes, unmark
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Candidate, ranked
 from safeckpt.storage import Location, Options, resolve
 from safeckpt.storage.base import Store, join, split
-from safeckpt.storage.root import MANIFEST, Name, Root, is_data_file
+from safeckpt.storage.root import MANIFEST, Name, Root, is_data_file, slim_copy
 from safeckpt.storage.strays import unusable
 from safeckpt.threads import parallel_map
 
 T = TypeVar("T")
 
 _PICK = re.compile(r"(.+)@(latest|best|[0-9]+)", re.DOTALL)
+_WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
 class Catalog:
-    """The checkpoints of a root. They never change, so each is looked at once."""
+    """The checkpoints of a root. Only their notes change, so the rest is looked at once."""
 
     def __init__(self, root: Root) -> None:
         self.root = root
@@ -44,6 +47,10 @@ class Catalog:
         self._others: list[Name] = []  # as of the last survey
         self._committed: set[Name] = set()
         self._metrics: dict[Name, Mapping[str, Any]] = {}
+        #: As they were when they were last read.
+        self.notes: dict[Name, Notes] = {}
+        #: By checkpoint, the slim copies of it that are committed too. They are not listed.
+        self.copies: dict[Name, list[Name]] = {}
 
     def __str__(self) -> str:
         return str(self.root)
@@ -63,14 +70,55 @@ class Catalog:
             self._committed.intersection_update(names)
             self.ignored.intersection_update(names)
             self._metrics = {name: self._metrics[name] for name in names if name in self._metrics}
+            self.notes = {name: self.notes[name] for name in names if name in self.notes}
             new = [n for n in names if n not in self._committed and n not in self.ignored]
             found = parallel_map(self.root.is_committed, new, self.root.store.threads)
             self._committed.update(name for name, yes in zip(new, found, strict=True) if yes)
             others = self._others = [name for name in new if name not in self._committed]
             # One that was deleted since the listing may have made way for one that it missed.
             if not others or set(again := self.root.names()) <= set(names):
-                return [name for name in names if name in self._committed], others
+                return self._distinct([name for name in names if name in self._committed]), others
             names = again
+
+    def _distinct(self, committed: list[Name]) -> list[Name]:
+        first: dict[Name, Name] = {}
+        self.copies = {}
+        for name in committed:
+            if (other := first.setdefault(name.full, name)) != name:
+                self.copies.setdefault(other, []).append(name)
+        return list(first.values())
+
+    def read_notes(self, names: list[Name]) -> None:
+        def read(name: Name) -> None:
+            notes = read_notes(self.root.store, self.root.directory(name), self.notes.get(name))
+            if notes is None:
+                self._committed.discard(name)
+            else:
+                self.notes[name] = notes
+
+        parallel_map(read, names, self.root.store.threads)
+
+    def notes_of(self, name: Name) -> Notes:
+        return self.notes.get(name) or Notes()
+
+    def delete(self, name: Name, mark_as: str) -> bool:
+        """Delete a checkpoint, unless it has got a note since its notes were last read."""
+        store, directory, known = self.root.store, self.root.directory(name), self.notes_of(name)
+        if mark(store, directory, mark_as, known) not in (None, known):
+            unmark(store, directory, mark_as)
+            return False
+        for each in (*self.copies.get(name, ()), name):
+            self.root.delete(each)
+        return True
+
+    def replace(self, name: Name, copy: Name) -> None:
+        """After it has been slimmed."""
+        self._committed.discard(name)
+        self._committed.add(copy)
+        self.ignored.add(name)  # a user's files may keep the directory there
+        self.notes[copy] = self.notes_of(name)
+        if name in self._metrics:
+            self._metrics[copy] = self._metrics[name]
 
     def forget(self, name: Name) -> None:
         """After an attempt to delete it."""
@@ -82,14 +130,15 @@ class Catalog:
         found = parallel_map(partial(unusable, self.root), names, self.root.store.threads)
         return list(filter(None, found))
 
-    def open_committed(self) -> list[Stored]:
+    def open_committed(self) -> dict[Name, Stored]:
         """Every checkpoint whose summary reads, oldest first. ``corrupt`` has the others."""
         opened: dict[Name, Stored] = {}
         while True:
             names = self.survey()[0]
             opened |= self._open_all([name for name in names if name not in opened])
+            self.read_notes([name for name in names if name not in self.notes])
             if self.are_committed(names):
-                return [opened[name] for name in names if name in opened]
+                return {name: opened[name] for name in names if name in opened}
 
     def are_committed(self, names: list[Name]) -> bool:
         """False once one of them has been found deleted, which makes their listing stale."""
@@ -126,10 +175,14 @@ class Catalog:
             known = self._metrics.keys() | self.corrupt.keys()
             self._open_all([name for name in names if name not in known])
         return [
-            Candidate(str(name), name.step, self._metrics.get(name, {}), name in self.distrusted)
+            Candidate(str(name), name.step, self._all_metrics(name), name in self.distrusted)
             for name in names
             if name in self._committed
         ]
+
+    def _all_metrics(self, name: Name) -> Mapping[str, Any]:
+        saved, notes = self._metrics.get(name, {}), self.notes.get(name)
+        return {**saved, **notes.metrics} if notes and notes.files else saved
 
     def is_newer_format(self, name: Name) -> bool:
         try:
@@ -164,7 +217,8 @@ def open_at(store: Store, path: str) -> Stored | None:
             return Stored(store, split(path)[0])
         if not single.is_ours(store, path):
             raise CheckpointNotFoundError(
-                f"{where} is a file that safeckpt did not write, or whose start is damaged. "
+                mistaken(store, path)
+                or f"{where} is a file that safeckpt did not write, or whose start is damaged. "
                 "safeckpt.load and safeckpt.load_weights read torch.save and safetensors files."
             )
         return single.StoredFile(store, path)
@@ -251,6 +305,12 @@ class Search:
             if isinstance(self.which, str):
                 doubts = side.unusable(found if self.which == "latest" else None)
                 lines += [f"Passed over what may be a checkpoint: {doubt}" for doubt in doubts]
+        if found and self.which == "best":
+            lines += [
+                f"Passed over metrics that were added to step {name.step}: {file} is damaged."
+                for name, notes in self.catalog.notes.items()
+                for file in notes.damaged
+            ]
         return lines
 
     def _latest(self, names: list[Name]) -> Name | None:
@@ -287,6 +347,7 @@ class Search:
         if not names:
             raise CheckpointNotFoundError(f"{catalog.root} has no checkpoint.")
         ranking = self.ranking or self._saved_ranking(names)
+        catalog.read_notes(names)
         found = catalog.candidates(names, with_metrics=True)
         if not catalog.are_committed(names):
             return None
@@ -313,12 +374,31 @@ class Search:
         return None
 
 
+def still_at(store: Store, path: str, kind: type[Stored] = Stored) -> str:
+    """Where a checkpoint that was once committed is now. Raises if it has been deleted."""
+    marker = path if kind is single.StoredFile else join(path, MANIFEST)
+    if found := path if store.is_file(marker) else slim_copy(store, path):
+        return found
+    raise CheckpointNotFoundError(
+        f"{store.describe(marker)} does not exist: the checkpoint has been deleted, or its save "
+        "did not finish. To keep one from retention while you use it, pin() it."
+    ) from None
+
+
 def read_from(store: Store, path: str, which: str | int, read: Callable[[Stored], T]) -> T:
     """Apply ``read`` to the checkpoint at a path, or to the first sound one of a root."""
-    if stored := open_at(store, path):
-        if isinstance(which, int) and which != stored.summary.step:
-            raise CheckpointNotFoundError(f"{stored.location} is not of step {which}.")
-        return read(stored)
+    stored = None
+    try:
+        if stored := open_at(store, path):
+            if isinstance(which, int) and which != stored.summary.step:
+                raise CheckpointNotFoundError(f"{stored.location} is not of step {which}.")
+            return read(stored)
+    except (CorruptCheckpointError, CheckpointNotFoundError):
+        if not (stored or Name.parse(split(path)[1])) or store.is_file(path):
+            raise
+        if (now := still_at(store, path)) == path:
+            raise
+        return read_from(store, now, which, read)
     search = Search(Catalog(Root(store, path)), which)
     while found := search.next():
         try:
@@ -329,4 +409,21 @@ def read_from(store: Store, path: str, which: str | int, read: Callable[[Stored]
         for message in search.warnings():
             warn(message, CorruptCheckpointWarning)
         return result
-    raise CheckpointNotFoundError(f"There is no checkpoint at {store.describe(path)}.")
+    files = [name for name in sorted(store.names(path)) if name.endswith(_WEIGHTS)]
+    hint = f" To read one of its files, name it: {', '.join(files[:5])}." if files else ""
+    raise CheckpointNotFoundError(f"There is no checkpoint at {store.describe(path)}.{hint}")
+
+
+def lineage(store: Store, stored: Stored, count: int) -> list[Stored]:
+    """Up to ``count`` checkpoints of distinct steps that led to this one, which comes last."""
+    parent, last = split(stored.path)
+    found, catalog = [stored], Catalog(Root(store, parent))
+    if (end := Name.parse(last)) is None:
+        return found
+    spans = [(Name.parse(a) or (), Name.parse(b) or ()) for a, b in stored.summary.abandoned]
+    for name in reversed(catalog.survey()[0]):
+        is_abandoned = any(after < name.full <= through for after, through in spans)
+        if len(found) < count and name < end and name.step < end.step and not is_abandoned:
+            found.append(read_from(store, catalog.root.directory(name), "latest", lambda s: s))
+            end = name
+    return found[::-1]

@@ -1,32 +1,36 @@
 """Looking at checkpoints, with no live objects."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
-from safeckpt.catalog import Catalog, open_at, parse_which, pick, read_from
+from safeckpt.catalog import Catalog, open_at, parse_which, pick, read_from, still_at
 from safeckpt.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     CorruptCheckpointWarning,
     warn,
 )
+from safeckpt.format.notes import Notes, add_note, read_notes
 from safeckpt.format.single import VALUE, StoredFile
 from safeckpt.format.stored import Stored, View
+from safeckpt.policy.metrics import plain_metrics
 from safeckpt.progress import progress_bar
 from safeckpt.storage import Location, Options
-from safeckpt.storage.base import Store, join
-from safeckpt.storage.root import MANIFEST, Root
+from safeckpt.storage.base import Store
+from safeckpt.storage.root import Root
+
+T = TypeVar("T")
 
 
 class Checkpoint:
-    """A committed checkpoint, read-only. ``checkpoints`` and ``open_checkpoint`` give them."""
+    """A committed checkpoint. ``checkpoints`` and ``open_checkpoint`` give them."""
 
-    def __init__(self, store: Store, stored: Stored) -> None:
+    def __init__(self, store: Store, stored: Stored, notes: Notes | None = None) -> None:
         self._store, self._path, self._summary = store, stored.path, stored.summary
-        self._metrics, self._config = stored.metrics, stored.config
+        self._metrics = stored.metrics | (notes.metrics if notes else {})
+        self._config = stored.config
         self._kind = type(stored)
 
     @property
@@ -40,6 +44,7 @@ class Checkpoint:
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """Those that it was saved with, and those that had been added when it was opened."""
         return dict(self._metrics)
 
     @property
@@ -51,35 +56,67 @@ class Checkpoint:
     def created(self) -> datetime:
         return self._summary.created
 
+    @property
+    def pinned(self) -> bool:
+        """Whether it is pinned now."""
+        if self._kind is StoredFile:
+            return False
+        return (read_notes(self._store, self._place()) or Notes()).pinned
+
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Score it, from any process. The scores count for the best, and for retention."""
+        plain = plain_metrics(metrics)
+        self._add("metrics", plain)
+        self._metrics = {**self._metrics, **plain}
+
+    def pin(self) -> None:
+        """From now on, retention and ``prune`` neither delete nor slim it."""
+        self._add("pin", {})
+
+    def unpin(self) -> None:
+        self._add("unpin", {})
+
+    def _add(self, kind: str, value: dict[str, Any]) -> None:
+        if self._kind is StoredFile:
+            raise ValueError(f"{self.path} is a single file, which takes no metrics and no pins.")
+        while True:
+            path = self._place()
+            if kind == "pin" and path != self._path:
+                raise CheckpointNotFoundError(
+                    f"{self.path} has been slimmed, so it is too late to keep its optimizer "
+                    f"state. To keep its weights, open and pin {self._store.describe(path)}."
+                )
+            if add_note(self._store, path, kind, value):
+                return
+
     def verify(self) -> None:
         """Check every byte. Raises ``CorruptCheckpointError``, which names what is damaged."""
-        with self._opened() as stored, progress_bar("Verifying", self._summary.size, None) as bar:
-            stored.verify(bar)
+        with progress_bar("Verifying", self._summary.size, None) as bar:
+            self._read(lambda stored: stored.verify(bar))
 
     def load(self, name: str | None = None) -> Any:
         """The stored state of one object, or a dict of all of them, verified and on the CPU."""
         from safeckpt.format.values import read_objects  # only this needs torch
 
-        with self._opened() as stored:
-            if isinstance(stored, StoredFile):
-                value = read_objects(View(stored), VALUE)
-                if name is not None and not (isinstance(value, dict) and name in value):
-                    raise CheckpointNotFoundError(f"{self.path} has no key {name!r}.")
-                return value if name is None else value[name]
-            return read_objects(View(stored), name)
+        if self._kind is not StoredFile:
+            return self._read(lambda stored: read_objects(View(stored), name))
+        value = self._read(lambda stored: read_objects(View(stored), VALUE))
+        if name is not None and not (isinstance(value, dict) and name in value):
+            raise CheckpointNotFoundError(f"{self.path} has no key {name!r}.")
+        return value if name is None else value[name]
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[Stored]:
-        """Read anew each time, and never taken for corrupt because it was deleted."""
-        try:
-            yield self._kind(self._store, self._path)
-        except CorruptCheckpointError:
-            marker = self._path if self._kind is StoredFile else join(self._path, MANIFEST)
-            if self._store.is_file(marker):
-                raise
-            raise CheckpointNotFoundError(
-                f"{self._store.describe(marker)} is gone: the checkpoint has been deleted."
-            ) from None
+    def _place(self) -> str:
+        return still_at(self._store, self._path, self._kind)
+
+    def _read(self, read: Callable[[Stored], T]) -> T:
+        """Opened anew each time, and never taken for corrupt because it was deleted."""
+        path = self._path
+        while True:
+            try:
+                return read(self._kind(self._store, path))
+            except CorruptCheckpointError:
+                if path == (path := still_at(self._store, path, self._kind)):
+                    raise
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checkpoint) and self.path == other.path
@@ -88,7 +125,15 @@ class Checkpoint:
         return hash(self.path)
 
     def __repr__(self) -> str:
-        return f"Checkpoint({self.path!r}, step={self.step})"
+        return f"Checkpoint({self.path!r}, step={self.step}, metrics={self._metrics})"
+
+
+def with_notes(store: Store, stored: Stored) -> Checkpoint:
+    if isinstance(stored, StoredFile):
+        return Checkpoint(store, stored)
+    if (notes := read_notes(store, stored.path)) is None:
+        raise CorruptCheckpointError(f"{stored.location} was deleted while it was read.")
+    return Checkpoint(store, stored, notes)
 
 
 def parse_source(
@@ -96,7 +141,7 @@ def parse_source(
 ) -> tuple[Store, str, str | int | None]:
     """As ``catalog.pick``, and a ``Checkpoint`` will do too."""
     if isinstance(source, Checkpoint):
-        return source._store, source._path, None
+        return source._store, source._place(), None
     return pick(source, storage_options)
 
 
@@ -114,12 +159,12 @@ def checkpoints(root: Location, *, storage_options: Options = None) -> list[Chec
     if which is not None:
         return [open_checkpoint(root, storage_options=storage_options)]
     if stored := open_at(store, path):
-        return [Checkpoint(store, stored)]
+        return [with_notes(store, stored)]
     catalog = Catalog(Root(store, path))
     found = catalog.open_committed()
     for name, fault in sorted(catalog.corrupt.items()):
         warn(f"Left out the checkpoint of step {name.step}: {fault}", CorruptCheckpointWarning)
-    return [Checkpoint(store, stored) for stored in found]
+    return [Checkpoint(store, stored, catalog.notes_of(name)) for name, stored in found.items()]
 
 
 def open_checkpoint(
@@ -134,4 +179,4 @@ def open_checkpoint(
         if chosen not in ("latest", picked):
             raise ValueError(f"The source ends in @{picked}, and which is {which!r}. Give one.")
         chosen = picked
-    return read_from(store, path, chosen, lambda stored: Checkpoint(store, stored))
+    return read_from(store, path, chosen, lambda stored: with_notes(store, stored))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
+import torch
 from torch import nn
 
 from safeckpt import devices
@@ -12,8 +13,10 @@ from safeckpt.checkpoint import Checkpoint
 from safeckpt.engine.arguments import skipped_names
 from safeckpt.format import single
 from safeckpt.format.courier import reading_devices_here
+from safeckpt.format.dcp import read_whole
 from safeckpt.format.encode import StateEncoder
-from safeckpt.format.foreign import read_foreign
+from safeckpt.format.folders import foreign_entry, read_folder
+from safeckpt.format.foreign import Trust, read_foreign, warn_unverified
 from safeckpt.format.manifest import Summary
 from safeckpt.format.stored import View
 from safeckpt.format.streams import NextSave
@@ -27,6 +30,7 @@ from safeckpt.storage.base import Store, split
 from safeckpt.storage.local import LocalStore
 from safeckpt.storage.stream import write_stream
 from safeckpt.torch_private.modules import IncompatibleKeys
+from safeckpt.weights.averaging import mean_of
 from safeckpt.weights.loading import Fitting
 from safeckpt.weights.sources import (
     WeightsSource,
@@ -92,24 +96,28 @@ def load(
     storage_options: Options = None,
     **pickle_load_args: Any,
 ) -> Any:
-    """Read and verify a file of ``save``. Also reads safetensors and ``torch.save`` files.
+    """Read and verify a file of ``save``. Also reads the files and folders of others.
 
     The arguments about pickle are for ``torch.save``'s files. ``mmap`` changes nothing: a file is
     verified, so it is read whole.
     """
     if unknown := pickle_load_args.keys() - _UNPICKLING:
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
-    is_trusted = weights_only is not None and not weights_only
-    if is_trusted:  # else torch would take a module for leave to run code, or refuse it
+    trust = Trust(weights_only is None or bool(weights_only), options=pickle_load_args)
+    if not trust.weights_only:  # else torch would take a module for leave to run code, or refuse it
         pickle_load_args["pickle_module"] = pickle_module
-    source, path = open_source(f, storage_options)
-    place = mapped(map_location, source.describe(path))
+    source, path, which = open_source(f, storage_options)
+    place, cpu = mapped(map_location, source.describe(path)), torch.device("cpu")
     if isinstance(source, Store) and is_directory(source, path):
-        return read_from(source, path, "latest", lambda s: read_objects(View(s), None, place))
-    if single.is_ours(source, path):
+        if which != "latest" or not (entry := foreign_entry(source, path)):
+            return read_from(source, path, which, lambda s: read_objects(View(s), None, place))
+        value = read_whole(read_folder(source, path, entry, trust), lambda each: place(each, cpu))
+        warn_unverified(source.describe(path))
+    elif single.is_ours(source, path):
         value = read_objects(View(single.StoredFile(source, path)), single.VALUE, place)
     else:
-        value = read_foreign(source, path, map_location, not is_trusted, **pickle_load_args)
+        value = read_foreign(source, path, map_location, trust)
+        warn_unverified(source.describe(path))
     if isinstance(source, NextSave):
         source.pass_over()
     return value
@@ -138,3 +146,20 @@ def load_weights(
         source, name, storage_options, lambda found: Fitting(model, found, name, skipped, renaming)
     )
     return fitting.apply(strict=strict)
+
+
+def average(
+    sources: Iterable[WeightsSource], *, name: str = "model", storage_options: Options = None
+) -> dict[str, Any]:
+    """The mean of one model's weights in several sources, as a state dict on the CPU.
+
+    Floats are summed in float32 or wider, and keep their dtype. The rest comes from the last.
+    """
+    if isinstance(sources, str | bytes | Mapping) or not isinstance(sources, Iterable):
+        raise TypeError(
+            f"average takes several sources, not one {type(sources).__name__}. Pass a list, such "
+            "as safeckpt.checkpoints(root)[-5:]."
+        )
+    return mean_of(
+        [with_weights(each, name, storage_options, lambda w: w) for each in sources], name
+    )

@@ -69,6 +69,7 @@ class CheckpointManager:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
+        keep_full: int | None = None,
         monitor: str | None = None,
         mode: Literal["min", "max"] | None = None,
         background: bool | Literal["overlap"] = False,
@@ -89,6 +90,7 @@ class CheckpointManager:
             keep_last=keep_last,
             keep_every=keep_every,
             keep_best=keep_best,
+            keep_full=keep_full,
             monitor=monitor,
             mode=mode,
         )

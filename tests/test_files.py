@@ -149,7 +149,7 @@ def test_a_cut_foreign_file_is_reported_as_damaged(tmp_path, write):
     whole = (tmp_path / "f").read_bytes()
     for length in range(0, len(whole), 7):
         (tmp_path / "f").write_bytes(whole[:length])
-        with pytest.raises(safeckpt.CheckpointError, match="damaged"):
+        with pytest.raises(safeckpt.CheckpointError, match=r"damaged|is empty"):
             safeckpt.load(tmp_path / "f")
 
 

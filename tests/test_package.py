@@ -48,6 +48,7 @@ def test_the_public_classes_offer_just_their_documented_members(tmp_path):
         *("global_step", "extra", "preempted"),
     }
     assert members(manager.save()) == {"path", "step", "metrics", "config", "created"} | {
+        *("add_metrics", "pin", "unpin", "pinned"),
         "verify",
         "load",
     }

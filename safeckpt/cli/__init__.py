@@ -25,6 +25,8 @@ _COMMANDS = {
     "export": "export",
     "import": "importing",
     "prune": "prune",
+    "pin": "pin",
+    "unpin": "unpin",
     "audit": "audit",
 }
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE

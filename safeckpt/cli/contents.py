@@ -1,7 +1,7 @@
 """What is in a checkpoint or a file, ours or foreign, for the commands that read tensors."""
 
 import contextlib
-import warnings
+import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,13 +11,17 @@ import torch
 
 from safeckpt.cli.outline import Outliner, Unread
 from safeckpt.cli.sources import Place
-from safeckpt.errors import CheckpointWarning, MismatchError, UnsupportedTypeError
+from safeckpt.errors import MismatchError, UnsupportedTypeError
+from safeckpt.format.dcp import read_whole
 from safeckpt.format.decode import StateDecoder
-from safeckpt.format.foreign import read_foreign
+from safeckpt.format.folders import read_folder
+from safeckpt.format.foreign import Trust, read_foreign
+from safeckpt.format.lookalikes import part_of_a_checkpoint
 from safeckpt.format.single import VALUE, StoredFile
 from safeckpt.format.stored import Stored, View
 from safeckpt.format.values import decoder_for
 from safeckpt.state.modules.fit import below
+from safeckpt.state.selection import prefixes_of
 from safeckpt.storage.local import LocalStore
 from safeckpt.weights.keys import find_weights, mappings, unwrapped
 
@@ -51,12 +55,21 @@ class Contents:
         """
         return self._object(name) if self.checkpoint else self._in_file(name, any_name)
 
+    def model(self, name: str | None) -> str:
+        """The object that a checkpoint's weights are under, unless ``name`` says another."""
+        modules = self._modules()
+        return name if name is not None else modules[0] if len(modules) == 1 else "model"
+
+    def _modules(self) -> list[str]:
+        assert self.stored
+        return [key for key, item in self.stored.body.objects.items() if item.kind == "module"]
+
     def _object(self, name: str | None) -> Any:
         assert self.stored
-        objects = self.stored.body.objects
-        modules = [key for key, item in objects.items() if item.kind == "module"]
-        if name is None:
-            name = modules[0] if len(modules) == 1 else "model"
+        objects, modules, name = self.stored.body.objects, self._modules(), self.model(name)
+        for owner in list(prefixes_of(name))[::-1] if name not in objects else ():
+            if owner in modules and (part := below(self.tree[owner], name[len(owner) + 1 :])):
+                return part
         if name not in objects:
             raise MismatchError(
                 f"{self.location} has no object {name!r}. Pass --name with one of these: "
@@ -86,19 +99,22 @@ class Contents:
 
 
 def with_contents(place: Place, use: Callable[[Contents], T]) -> T:
-    if place.is_foreign():
+    if place.is_foreign() or place.foreign_entry():
         return use(Contents(str(place), load_foreign(place, trusted=False)))
     return place.read(lambda stored: use(Contents.of(stored)))
 
 
 def to_compare(place: Place) -> Contents:
     """As ``with_contents`` gives them, but a local foreign file is mapped rather than copied."""
+    if entry := place.foreign_entry():
+        tree = load_foreign(place, trusted=False)
+        return Contents(str(place), tree, drops_ties=".safetensors" in entry)
     if not place.is_foreign():
         return place.read(Contents.of)
     store, path, _ = place
     is_safetensors = store.size(path) > 8 and store.read(path, 8, 1) == b"{"
     tree = None
-    if isinstance(store, LocalStore):
+    if isinstance(store, LocalStore) and not part_of_a_checkpoint(store, path):
         with contextlib.suppress(Exception):  # the usual reader then says what is wrong with it
             if is_safetensors:
                 tree = safetensors.torch.load_file(path)
@@ -109,12 +125,15 @@ def to_compare(place: Place) -> Contents:
     return Contents(str(place), tree, drops_ties=is_safetensors)
 
 
-def load_foreign(place: Place, *, trusted: bool) -> Any:
+def load_foreign(place: Place, *, trusted: bool, checks_zips: bool = False) -> Any:
+    trust = Trust(not trusted, checks_zips)
     try:
-        with warnings.catch_warnings():  # that it has no checksums is no news here
-            warnings.simplefilter("ignore", CheckpointWarning)
-            return read_foreign(place.store, place.path, "cpu", weights_only=not trusted)
-    except UnsupportedTypeError:
+        if entry := place.foreign_entry():
+            return read_whole(read_folder(place.store, place.path, entry, trust), lambda same: same)
+        return read_foreign(place.store, place.path, "cpu", trust)
+    except UnsupportedTypeError as error:
+        if not isinstance(error.__cause__, pickle.UnpicklingError):
+            raise
         raise UnsupportedTypeError(
             f"{place} is damaged, or holds objects that only pickle can build, which runs code "
             "from the file. If you trust it, convert it with `safeckpt import --trust-pickle`."

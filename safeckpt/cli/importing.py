@@ -1,5 +1,6 @@
-"""Turn a torch.save or safetensors file into a verified one, which safeckpt.load reads.
+"""Make one verified file, which safeckpt.load reads, of another's file or folder.
 
+SOURCE is a torch.save or safetensors file, a Hugging Face or DCP folder, or a checkpoint.
 Only tensors and plain values are unpickled, unless --trust-pickle is given. A pickled module,
 optimizer or scheduler is stored as its state_dict(). Tensors are stored as on the CPU.
 """
@@ -17,8 +18,9 @@ from safeckpt.progress import human_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="the file to read; path or URL")
+    parser.add_argument("source", metavar="SOURCE", help="what to read; path or URL")
     parser.add_argument("out", metavar="OUT", help="the file to write; path or URL")
+    parser.add_argument("--name", help="take this object alone, such as ema or model.encoder")
     parser.add_argument(
         "--trust-pickle",
         action="store_true",
@@ -28,23 +30,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    source = locate(args.source, args.storage_options, pick=False)
-    if not source.store.is_file(source.path):
-        raise ValueError(f"{source} is a directory. Name a torch.save or safetensors file.")
-    if not source.is_foreign():
+    source = locate(args.source, args.storage_options)
+    is_foreign = source.is_foreign() or source.foreign_entry()
+    if not (is_foreign or args.name) and source.store.is_file(source.path):
         raise ValueError(f"{source} is safeckpt's own already: `safeckpt verify` checks it.")
     out = destination(args.out, source, args.storage_options)
-    from safeckpt.cli.contents import load_foreign
+    from safeckpt.cli.contents import Contents, load_foreign, with_contents
+    from safeckpt.cli.plain import whole_state
     from safeckpt.files import save
 
-    try:
-        value = load_foreign(source, trusted=args.trust_pickle)
-    except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"{source} holds an object whose class is not found: {error}. Put its module on "
-            "PYTHONPATH, or call safeckpt.save from the script that defines it."
-        ) from None
-    save(_state_dicts(value, ()), args.out, storage_options=args.storage_options)
+    if is_foreign:
+        try:
+            tree = load_foreign(source, trusted=args.trust_pickle, checks_zips=True)
+        except (ImportError, AttributeError) as error:
+            raise ImportError(
+                f"{source} holds an object whose class is not found: {error}. Put its module on "
+                "PYTHONPATH, or call safeckpt.save from the script that defines it."
+            ) from None
+        value = whole_state(Contents(str(source), _state_dicts(tree, ())), args.name)
+    else:
+        value = with_contents(source, lambda contents: whole_state(contents, args.name))
+    save(value, args.out, storage_options=args.storage_options)
     StoredFile(out.store, out.path).verify()  # the user may be about to delete the source
     size = out.store.size(out.path)
     if args.json:

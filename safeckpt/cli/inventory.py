@@ -1,17 +1,19 @@
 """A root's checkpoints as ``list`` and ``prune`` show them, the unreadable ones included."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import Any
 
 from safeckpt.catalog import Catalog
-from safeckpt.cli.output import brief, table
+from safeckpt.cli.output import brief, complain, table
 from safeckpt.errors import CorruptCheckpointError, FormatVersionError
+from safeckpt.format.notes import Notes, read_notes
+from safeckpt.format.single import StoredFile
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Candidate, ranked
 from safeckpt.progress import human_size
-from safeckpt.storage.base import split
+from safeckpt.storage.base import Store, split
 from safeckpt.storage.root import Name
 from safeckpt.threads import parallel_map
 
@@ -25,10 +27,29 @@ class Item:
     error: Exception | None = None
     latest: bool = False
     best: bool = False
+    notes: Notes = field(default_factory=Notes)
 
     @classmethod
     def of(cls, stored: Stored) -> "Item":
         return cls(stored.location, stored.summary.step, stored)
+
+    @classmethod
+    def with_notes(cls, store: Store, stored: Stored) -> "Item":
+        notes = None if isinstance(stored, StoredFile) else read_notes(store, stored.path)
+        return replace(cls.of(stored), notes=notes or Notes())
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.stored.metrics | self.notes.metrics if self.stored else {}
+
+    @property
+    def traits(self) -> dict[str, bool]:
+        slim = bool(self.stored and self.stored.summary.slimmed)
+        return {"pinned": self.notes.pinned, "slim": slim}
+
+    def complain_of_notes(self) -> None:
+        for name in self.notes.damaged:
+            complain(f"{self.name} has lost metrics that were added: {name} is damaged.")
 
     @property
     def name(self) -> str:
@@ -47,32 +68,36 @@ class Item:
             "path": self.path,
             "created": stored and stored.summary.created,
             "size": stored and stored.summary.size,
-            "metrics": stored.metrics if stored else {},
+            "metrics": self.metrics,
             "latest": self.latest,
             "best": self.best,
+            **self.traits,
             "status": self.status,
             "error": self.error and str(self.error),
         }
 
 
 def survey(catalog: Catalog) -> dict[Name, Item]:
-    """The committed checkpoints, oldest first. Only their summaries are read."""
+    """The committed checkpoints, oldest first. Only their summaries and notes are read."""
 
     def look(name: Name) -> Item | None:
         path = catalog.root.store.describe(catalog.root.directory(name))
         try:
-            if stored := catalog.open(name):
-                return Item.of(stored)
+            stored = catalog.open(name)
+            catalog.read_notes([name])
+            if stored and catalog.are_committed([name]):
+                return replace(Item.of(stored), notes=catalog.notes_of(name))
         except (FormatVersionError, OSError) as error:
             return Item(path, name.step, None, error)
         if name not in catalog.corrupt:  # deleted under us
             return None
-        return Item(path, name.step, None, CorruptCheckpointError(catalog.corrupt[name]))
+        fault = CorruptCheckpointError(catalog.corrupt[name])
+        return Item(path, name.step, None, fault, notes=catalog.notes_of(name))
 
     while True:
         names = catalog.survey()[0]
         found = parallel_map(look, names, catalog.root.store.threads)
-        if not found or found[-1]:  # or a writer has replaced the latest meanwhile
+        if all(found):  # or a writer has replaced some meanwhile
             return {name: item for name, item in zip(names, found, strict=True) if item}
 
 
@@ -83,10 +108,7 @@ def saved_ranking(items: Iterable[Item]) -> tuple[str, str] | None:
 
 
 def candidates(items: Iterable[Item]) -> list[Candidate]:
-    return [
-        Candidate(i.path, i.step or 0, i.stored.metrics if i.stored else {}, i.status == "corrupt")
-        for i in items
-    ]
+    return [Candidate(i.path, i.step or 0, i.metrics, i.status == "corrupt") for i in items]
 
 
 def mark(items: list[Item], ranking: tuple[str, str] | None) -> None:
@@ -103,18 +125,19 @@ def overview(items: list[Item], actions: list[str] | None = None) -> str:
     for item, action in zip(items, actions or [""] * len(items), strict=True):
         cells = ["-", "-", ""]
         if stored := item.stored:
-            cells = [age(stored.summary.created), human_size(stored.summary.size), metrics(stored)]
+            cells = [age(stored.summary.created), human_size(stored.summary.size), metrics(item)]
         marks = [word for word in ("latest", "best") if getattr(item, word)]
+        marks += [word for word, holds in item.traits.items() if holds]
         marks += [item.status.upper()] if item.error else []
         step = "-" if item.step is None else str(item.step)
         rows.append([action, step, *cells, item.name, ", ".join(marks)])
     return table(rows, right=(1, 2, 3))
 
 
-def metrics(stored: Stored) -> str:
+def metrics(item: Item) -> str:
     return " ".join(
         f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={brief(value, 24)}"
-        for key, value in stored.metrics.items()
+        for key, value in item.metrics.items()
     )
 
 

@@ -1,92 +1,31 @@
-"""Writes the files of ``export``, which are read without safeckpt."""
+"""A whole state as ``export`` writes it, for ``torch.load``."""
 
 import functools
 import operator
 import pickle
 import tempfile
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
 import torch
 
-from safeckpt.cli.contents import Contents, identity, outline, read
+from safeckpt.cli.contents import Contents, outline
 from safeckpt.cli.outline import leaves
 from safeckpt.cli.sources import Place
-from safeckpt.errors import UnsupportedTypeError, bullets, warn
-from safeckpt.format import memory, subclasses
-from safeckpt.format.encode import TensorPayload
-from safeckpt.format.left_out import warn_of_left_out
+from safeckpt.cli.weights import weights_of
+from safeckpt.errors import warn
 from safeckpt.format.single import VALUE
 from safeckpt.format.stored import Stored, View
-from safeckpt.format.tree import BOX, SHAPE, Member, references
+from safeckpt.format.tree import Member, references
 from safeckpt.format.values import read_objects
-from safeckpt.format.writer import TensorFile
-from safeckpt.progress import progress_bar
 from safeckpt.storage.base import split
 from safeckpt.storage.local import LocalStore
 
 _PIECE_BYTES = 1 << 20
 
 
-def write_weights(contents: Contents, name: str | None, out: Place) -> None:
-    state = contents.part(name)
-    if contents.checkpoint:
-        chosen = [key for key, value in contents.tree.items() if value is state]
-        warn_of_left_out(View(contents.checkpoint), chosen)
-    if not isinstance(state, Mapping) or not state:
-        raise UnsupportedTypeError(
-            f"Found no state dict in {contents.location}. Pick one with --name, or export to .pt."
-        )
-    if wrapped := [key for key, value in state.items() if _is_subclass(value)]:
-        warn(
-            f"Safetensors holds no tensor subclass, such as {wrapped[0]}, so the plain tensors "
-            "inside each are exported. load_weights() reads them whole from the checkpoint."
-        )
-        state = dict(_unwrapped(state, ""))
-    tensors = dict(zip(state, read(list(state.values()), None), strict=True))
-    if unfit := [f"{key}: {why}" for key, value in tensors.items() if (why := _unfit(key, value))]:
-        raise UnsupportedTypeError(
-            f"Safetensors cannot hold all of this state of {contents.location}:\n{bullets(unfit)}\n"
-            "Pick a model with --name, or export to .pt."
-        )
-    first: dict[Hashable, str] = {}
-    names = {key: first.setdefault(identity(tensor), key) for key, tensor in tensors.items()}
-    file = TensorFile(str(out), [TensorPayload(key, tensors[key], None) for key in first.values()])
-    # As the safetensors package notes the names that it leaves out.
-    header = file.header({key: kept for key, kept in names.items() if key not in (kept, "format")})
-    out.store.make_directory(split(out.path)[0])
-    with progress_bar("Writing", file.data_size, None) as bar:
-        out.store.publish(out.path, len(header) + file.data_size, lambda: file.content(header, bar))
-
-
-def _is_subclass(value: Any) -> bool:
-    """One rank's shard of one is not: it would pass for the whole."""
-    return isinstance(value, dict) and SHAPE in value and BOX not in value
-
-
-def _unwrapped(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[Any, Any]]:
-    for key, value in state.items():
-        if _is_subclass(value):
-            yield from _unwrapped(subclasses.inner(value), f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}" if prefix else key, value
-
-
-def _unfit(key: Any, value: Any) -> str | None:
-    if not isinstance(key, str) or key == "__metadata__":
-        return "not a name that a tensor can have"
-    if isinstance(value, dict) and BOX in value:
-        return "a tensor subclass in shards, which only the ranks that saved it can join"
-    if not isinstance(value, torch.Tensor):
-        return f"a {type(value).__name__}, not a tensor"
-    if value.layout is not torch.strided or value.is_nested or value.is_meta:
-        return "not a dense tensor"
-    return None if value.dtype in memory.DTYPE_CODES else str(value.dtype)
-
-
-def write_state(contents: Contents, name: str | None, out: Place) -> None:
-    state = _state(contents, name)
+def write_pickle(state: Any, out: Place) -> None:
     directory = split(out.path)[0]
     out.store.make_directory(directory)
     # Through a file, or memory would hold it twice; and not in TMPDIR, which is often small.
@@ -105,7 +44,10 @@ def write_state(contents: Contents, name: str | None, out: Place) -> None:
             warn(f"{out} holds {needs}, so torch.load needs weights_only=False to open it.")
 
 
-def _state(contents: Contents, name: str | None) -> Any:
+def whole_state(contents: Contents, name: str | None) -> Any:
+    """Everything, or what ``name`` names, in the form that torch has for it."""
+    if contents.checkpoint and name is not None and name not in contents.tree:
+        return weights_of(contents, name, None)
     if contents.checkpoint:
         return _objects(contents.checkpoint, name)
     if contents.stored:

@@ -1,8 +1,8 @@
 """Delete the checkpoints of a root that no retention rule protects.
 
 Prints its plan, and deletes only with --yes. The rules are the manager's: what any of them
-protects stays, and so do the latest checkpoint and any with a higher step. The latest and the
-best are verified first, so that a corrupt one never takes the place of a sound one.
+protects stays, and so do the latest checkpoint, any with a higher step and any that is pinned. The
+latest and the best are verified first, so that a corrupt one never takes the place of a sound one.
 It also removes what killed saves have left below the latest. It is safe while the run is training.
 """
 
@@ -12,13 +12,14 @@ from safeckpt.catalog import Catalog, is_checkpoint
 from safeckpt.cli import inventory, remains
 from safeckpt.cli.inventory import Item
 from safeckpt.cli.output import complain, counted, say, say_json, status_of
-from safeckpt.cli.sources import add_common, locate
+from safeckpt.cli.sources import add_common, locate, positive
 from safeckpt.cli.verify import check
 from safeckpt.errors import CheckpointNotFoundError
+from safeckpt.format.notes import unmark
 from safeckpt.policy.retention import Retention
 from safeckpt.progress import human_size
-from safeckpt.storage.base import Store
-from safeckpt.storage.root import Root
+from safeckpt.storage.base import Store, join
+from safeckpt.storage.root import PRUNING, Root
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--keep-every", "the first checkpoint in each N steps"),
         ("--keep-best", "the N best by the run's monitor"),
     ):
-        rules.add_argument(flag, type=_positive, metavar="N", help=meaning)
+        rules.add_argument(flag, type=positive, metavar="N", help=meaning)
     rules.add_argument("--monitor", metavar="METRIC", help="rank by this metric instead")
     rules.add_argument("--mode", choices=("min", "max"), help="which end of --monitor is best")
     parser.add_argument("--yes", action="store_true", help="carry out the plan")
@@ -60,10 +61,17 @@ def run(args: argparse.Namespace) -> int:
         say(inventory.overview(items, actions))
     doomed = [name for name, item in found.items() if item.path in expired]
     doomed += [each.name for each in unfinished if each.is_dead]
+    for item in items if args.yes else ():
+        if item.path not in expired and PRUNING in item.notes.marks:  # by a prune that was killed
+            unmark(root.store, join(root.path, item.name), PRUNING)
     stuck: dict[str, OSError] = {}
     for name in doomed if args.yes else ():
         try:
-            root.delete(name)
+            if name not in found:
+                root.delete(name)
+            elif not catalog.delete(name, PRUNING):
+                expired.remove(found[name].path)
+                complain(f"{name} has just been pinned or scored. It stays.")
         except OSError as failure:  # which stops no other
             stuck[str(name)] = failure
     for each in unfinished:
@@ -110,6 +118,7 @@ def _plan(store: Store, items: list[Item], args: argparse.Namespace) -> set[str]
             if item.status == "error":
                 raise OSError(f"{item.error}\nSo no plan can be made. Nothing was deleted.")
         expired = {one.name for one in retention.expired(inventory.candidates(items))}
+        expired -= {item.path for item in items if item.notes.protect(bool(args.keep_best))}
         pillars = [i for i in items if (i.latest or i.best) and i.path not in checked | expired]
         if not expired or not pillars:
             return expired
@@ -123,9 +132,3 @@ def _outcome(expired: list[Item], done: bool) -> str:
     size = human_size(sum(item.stored.summary.size for item in expired if item.stored))
     what = f"{counted(len(expired), 'checkpoint')} ({size})"
     return f"Deleted {what}." if done else f"Would delete {what}. Add --yes to do it."
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)

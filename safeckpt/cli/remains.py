@@ -35,7 +35,8 @@ def survey(catalog: Catalog) -> list[Remains]:
             with contextlib.suppress(FileNotFoundError):
                 sizes.append(root.store.size(join(directory, file)))
         if sizes:
-            found.append(Remains(name, sum(sizes), bool(committed) and name < committed[-1]))
+            is_passed = bool(committed) and name < committed[-1]
+            found.append(Remains(name, sum(sizes), is_passed and not root.may_yet_commit(name)))
     for sign in () if committed else signs_of_a_run(root):
         complain(sign)
     return found

@@ -44,12 +44,19 @@ def run(args: argparse.Namespace) -> int:
                 f"{stored.location} has no object {args.name!r}. It has: {', '.join(objects)}."
             )
         objects = {args.name: objects[args.name]}
+    item = inventory.Item.with_notes(place.store, stored)
+    item.complain_of_notes()
     if args.json:
-        summary = stored.summary.model_dump(exclude={"body", "metrics", "config"})
-        values = {"metrics": stored.metrics, "config": stored.config, "objects": objects}
+        summary = stored.summary.model_dump(exclude={"body", "metrics", "config", "abandoned"})
+        values = {
+            "metrics": item.metrics,
+            **item.traits,
+            "config": stored.config,
+            "objects": objects,
+        }
         say_json({"path": stored.location, **summary, **values})
         return GOOD
-    say(_head(stored))
+    say(_head(stored, item))
     for name, facts in objects.items():
         say(f"\n{_object(name, facts, whole=args.name is not None)}")
     return GOOD
@@ -125,7 +132,7 @@ def _small(node: dict[str, Any]) -> Any:
     return f"torch.{content}" if tag == "torch.constant" else f"{tag}({content})"
 
 
-def _head(stored: Stored) -> str:
+def _head(stored: Stored, item: inventory.Item) -> str:
     summary = stored.summary
     created = f"{summary.created.astimezone():%Y-%m-%d %H:%M:%S %z}"
     versions = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
@@ -136,7 +143,9 @@ def _head(stored: Stored) -> str:
         ("created", f"{created} ({inventory.age(summary.created)} ago)"),
         ("size", human_size(summary.size)),
         ("ranks", summary.world_size if summary.world_size > 1 else None),
-        ("metrics", inventory.metrics(stored) or None),
+        ("metrics", inventory.metrics(item) or None),
+        ("pinned", "yes" if item.notes.pinned else None),
+        ("slim", f"without the state of {', '.join(summary.slimmed)}" if summary.slimmed else None),
         ("monitor", summary.monitor and f"{summary.monitor} ({summary.mode})"),
         ("versions", f"{versions}, format {summary.format_version}"),
         *(("config", f"{'.'.join(map(str, path))} = {value!r}") for path, value in config),

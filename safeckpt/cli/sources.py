@@ -10,6 +10,8 @@ from safeckpt import catalog
 from safeckpt.catalog import is_checkpoint, read_from
 from safeckpt.errors import CheckpointNotFoundError
 from safeckpt.format import single
+from safeckpt.format.folders import HUB_WEIGHTS, foreign_entry
+from safeckpt.format.lookalikes import mistaken
 from safeckpt.format.stored import Stored
 from safeckpt.storage import Options, resolve
 from safeckpt.storage.base import Store, join, split
@@ -43,6 +45,10 @@ class Place(NamedTuple):
         is_file = store.is_file(path) and split(path)[1] != MANIFEST
         return is_file and not single.is_ours(store, path)
 
+    def foreign_entry(self) -> str | None:
+        """If it is a Hugging Face or DCP folder, the file that shows it."""
+        return foreign_entry(self.store, self.path) if self.which is None else None
+
     def is_in_checkpoint(self) -> bool:
         parent = split(self.path)[0]
         return self.store.is_file(join(parent, MANIFEST)) and is_checkpoint(self.store, parent)
@@ -56,8 +62,10 @@ class Place(NamedTuple):
                 "directory instead."
             )
         raise CheckpointNotFoundError(
-            f"{self} has no manifest and no checksums: safeckpt did not write it, or its start is "
-            "destroyed. `safeckpt import` makes a verified file of a torch.save or safetensors one."
+            mistaken(self.store, self.path)
+            or f"{self} has no manifest and no checksums: safeckpt did not write it, or its start "
+            "is destroyed. `safeckpt import` makes a verified file of a torch.save or safetensors "
+            "one."
         )
 
     def no_checkpoints(self) -> str:
@@ -97,6 +105,33 @@ def destination(text: str, source: Place, options: Options) -> Place:
     if out.is_in_checkpoint():
         raise ValueError(f"{out} is inside a checkpoint, which never changes. Write elsewhere.")
     return out
+
+
+def folder_destination(text: str, options: Options) -> Place | None:
+    """None unless the text names a folder: one that exists, or any with a slash at its end."""
+    out = Place(*resolve(text, options, "write"))
+    is_local = isinstance(out.store, LocalStore)
+    is_folder = (
+        os.path.isdir(out.path) if is_local else out.exists() and not out.store.is_file(out.path)
+    )
+    if not (is_folder or text.endswith(("/", os.sep))):
+        return None
+    if out.store.is_file(out.path):
+        raise ValueError(f"{out} is a file. Name a folder, or leave out the slash.")
+    if out.is_in_checkpoint() or is_checkpoint(out.store, out.path):
+        raise ValueError(f"{out} is inside a checkpoint, which never changes. Write elsewhere.")
+    if held := [name for name in HUB_WEIGHTS if name in out.store.names(out.path)]:
+        raise ValueError(
+            f"{out} already holds a model, {held[0]}, and several files cannot be replaced at "
+            "once. Name another folder, or delete that model first."
+        )
+    return out
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:

@@ -1,12 +1,10 @@
 """Arguments as people pass them, checked and made plain."""
 
-import math
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from safeckpt import hooks
-from safeckpt.errors import UnsupportedTypeError
 from safeckpt.storage import Location, Options, same_place
 from safeckpt.storage.root import Root
 
@@ -49,22 +47,6 @@ def step_number(step: Any) -> int:
     if not 0 <= number < 2**53:
         raise ValueError(f"The step is {number}, and must be from 0 to 2**53.")
     return number
-
-
-def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
-    if metrics is not None and not isinstance(metrics, Mapping):
-        raise TypeError(f'metrics is a {type(metrics).__name__}. Pass a dict: {{"loss": loss}}.')
-    plain = {}
-    for name, value in (metrics or {}).items():
-        if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
-            value = (value.detach() if hasattr(value, "detach") else value).item()
-        if type(name) is not str or type(value) not in (int, float, bool, str, type(None)):
-            raise UnsupportedTypeError(
-                f"metrics[{name!r}] is a {type(value).__name__}. A metric is one number or string "
-                "under a name; keep anything else in the manager's extra. Nothing was saved."
-            )
-        plain[name] = value
-    return plain
 
 
 def skipped_names(skip: str | Iterable[str] | None) -> list[str]:

@@ -31,9 +31,11 @@ from safeckpt.engine.writer import Writer
 from safeckpt.errors import MismatchError
 from safeckpt.format.collector import collector_paused
 from safeckpt.format.encode import TensorPayload
+from safeckpt.format.notes import Notes, read_notes
 from safeckpt.format.stored import Stored
 from safeckpt.format.tree import TreeEncoder
 from safeckpt.interrupts import uninterrupted
+from safeckpt.policy.metrics import plain_metrics
 from safeckpt.policy.retention import Retention
 from safeckpt.progress import human_size
 from safeckpt.state.config import Config
@@ -45,7 +47,7 @@ from safeckpt.state.selection import Renaming
 from safeckpt.state.snapshot import Snapshot, take_snapshot
 from safeckpt.storage import Location, Options
 from safeckpt.storage.base import Store, split
-from safeckpt.storage.root import Root
+from safeckpt.storage.root import Name, Root
 
 _log = logging.getLogger("safeckpt")
 
@@ -66,7 +68,8 @@ class Reading(NamedTuple):
     checkpoint: Checkpoint
     restore: Restore
     step: int
-    own: Stored | None  # if it is from this run's root or mirror
+    stored: Stored
+    is_own: bool  # whether it is from this run's root or mirror
 
 
 class Checkpointer:
@@ -140,7 +143,8 @@ class Checkpointer:
 
         group.everywhere("restore()", self.registry.before_restore)
         request = parse_which(which)
-        source = self.root if request is not None else self._elsewhere(which)
+        is_here = request is not None or isinstance(which, Chosen)
+        source = self.root if is_here else self._elsewhere(which)
         group.from_first("restore()", writer.start)
         if isinstance(which, Chosen):
             stored, catalog = which.stored, which.catalog
@@ -158,12 +162,14 @@ class Checkpointer:
         stored.read_ahead.clear()
         restore.verify_frozen(partial(group.agree, "restore()"))
         store = cast(Store, stored.source)
-        checkpoint = Checkpoint(store, stored)
+        checkpoint = Checkpoint(
+            store, stored, group.from_first("restore()", lambda: _notes(catalog, stored))
+        )
         step = self.step if "global_step" in skipped else checkpoint.step
         is_own = writer.owns(Root(store, split(stored.path)[0]))
         # Now, in case warnings are errors.
         group.everywhere("restore()", lambda: restore.warn(is_own=is_own))
-        return Reading(checkpoint, restore, step, stored if is_own else None)
+        return Reading(checkpoint, restore, step, stored, is_own)
 
     def apply(self, reading: Reading) -> None:
         earlier, self.half_restored = self.half_restored, reading.checkpoint.path
@@ -172,8 +178,9 @@ class Checkpointer:
         except Exception:  # it says what was changed
             self.half_restored = earlier
             raise
-        if reading.own:
-            self.writer.restored(reading.own)
+        if reading.is_own:
+            self.writer.restored(reading.stored)
+        self.writer.descend_from(reading.stored, has_weights=reading.restore.has_weights)
         self._history.forget()
         self.overlap.is_owed = False
         self.saver.trusted.clear()
@@ -229,7 +236,7 @@ class Checkpointer:
 
         def capture() -> tuple[Snapshot, dict[str, Any]]:
             facts = {
-                "metrics": TreeEncoder().encode(arguments.plain_metrics(metrics), "metrics"),
+                "metrics": TreeEncoder().encode(plain_metrics(metrics), "metrics"),
                 "config": self._config_tree,
                 "monitor": retention.monitor,
                 "mode": retention.mode,
@@ -330,6 +337,14 @@ class Checkpointer:
         self.overlap.release()
         self._buffers = Buffers()
         self.group.close()
+
+
+def _notes(catalog: Catalog, stored: Stored) -> Notes | None:
+    """No resume fails for them."""
+    known = catalog.notes.get(name) if (name := Name.parse(split(stored.path)[1])) else None
+    with contextlib.suppress(OSError):
+        return (known or Notes()) | (read_notes(cast(Store, stored.source), stored.path) or Notes())
+    return known
 
 
 def _scheme(location: object) -> str:

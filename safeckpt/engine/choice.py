@@ -33,8 +33,8 @@ class Chosen(Checkpoint):
 
     def load(self, name: str | None = None) -> Any:
         """One object's state as this rank saved it. Its tensors alone are read again."""
-        with self._opened() as stored:
-            return read_objects(View(stored, self._rank % stored.summary.world_size), name)
+        rank = self._rank % self._summary.world_size
+        return self._read(lambda stored: read_objects(View(stored, rank), name))
 
 
 def choose(

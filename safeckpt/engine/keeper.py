@@ -6,15 +6,18 @@ from collections.abc import Callable, Collection
 from datetime import datetime
 
 from safeckpt.catalog import Catalog
+from safeckpt.engine.plan import Plan, make_plan
+from safeckpt.engine.slimming import NothingToSlim, slim
 from safeckpt.errors import ConflictError, CorruptCheckpointError, FormatVersionError, bullets, warn
+from safeckpt.format.notes import unmark
 from safeckpt.format.stored import Stored
-from safeckpt.policy.retention import Candidate, Retention
-from safeckpt.storage.root import Name, Root
+from safeckpt.policy.retention import Candidate, Retention, misnamed, nearest_metric
+from safeckpt.storage.root import EXPIRING, Name, Root
 from safeckpt.storage.strays import unusable
 from safeckpt.threads import parallel_map
 
-#: Told which checkpoints stay, it names those that must wait all the same.
-Spare = Callable[[list[Candidate]], Collection[Name]]
+#: Told which checkpoints stay, it names those that may not be deleted yet, and not be slimmed.
+Spare = Callable[[list[Candidate]], tuple[Collection[Name], Collection[Name]]]
 
 
 class Keeper:
@@ -36,6 +39,9 @@ class Keeper:
         #: Whether one that has expired is still there, since it was in use.
         self.has_spared = False
         self._stuck: dict[Name, OSError] = {}  # in the order in which to try them again
+        self._unslimmable: set[Name] = set()
+        #: Whether it has yet to warn of a monitor that the metrics lack.
+        self.checks_monitor = True
 
     def survey(self) -> tuple[list[Name], list[Name]]:
         committed, others = self.catalog.survey()
@@ -80,7 +86,7 @@ class Keeper:
         if self.latest and not (committed and committed[-1] >= self.latest):
             lost.append(f"its latest checkpoint, {self.latest}")
             self.latest = None
-        if self._best and self._best not in committed:
+        if self._best and self._best.full not in (name.full for name in committed):
             lost.append(f"its best checkpoint, {self._best}")
             self._best = None
         if lost:
@@ -100,36 +106,64 @@ class Keeper:
             raise
 
     def tidy(self, latest: Name) -> None:
-        """After a commit: remove the remains of earlier attempts, and what has expired."""
+        """After a commit: remove the remains of earlier attempts, and apply retention."""
         try:
             committed, others = self.survey()
-            kept, expired = self.plan(committed) if latest in committed else ([], [])
+            plan = self.plan(committed) if latest in committed else Plan()
         except (OSError, FormatVersionError) as error:
-            self._expire([Candidate(str(latest), latest.step, {})], [])
+            self._expire(Plan([Candidate(str(latest), latest.step, {})]))
             where = self.root.store.describe(self.root.directory(latest))
             warn(f"{where} is saved, but old checkpoints could not be cleared: {error}")
         else:
-            self._expire(kept, expired)
+            self._slim(self._expire(plan))
             self._sweep([name for name in others if name < latest])
+            self._check_monitor(committed)
 
-    def _expire(self, kept: list[Candidate], expired: list[Name]) -> None:
-        spared = self._spare(kept) if self._spare and kept else ()
-        self.has_spared = any(name in spared for name in expired)
-        self._delete([name for name in expired if name not in spared])
+    def _expire(self, plan: Plan) -> list[Name]:
+        """Returns those that may be slimmed now."""
+        in_use, awaited = self._spare(plan.kept) if self._spare and plan.kept else ((), ())
+        expired = [name for name in plan.expired if name not in in_use]
+        slimmable = [name for name in plan.slimmable if name not in awaited]
+        self.has_spared = len(expired + slimmable) < len(plan.expired + plan.slimmable)
+        for name in plan.stale_marks:
+            with contextlib.suppress(OSError):
+                unmark(self.root.store, self.root.directory(name), EXPIRING)
+        self._delete(expired)
+        return slimmable
 
-    def plan(self, committed: list[Name]) -> tuple[list[Candidate], list[Name]]:
-        """The sound checkpoints that retention keeps, and all that it does not."""
-        retention, catalog = self._retention, self.catalog
-        if not (retention.deletes or self._spare):
-            return [], []
-        candidates = catalog.candidates(committed, retention.needs_metrics)
-        expired = {candidate.name for candidate in retention.expired(candidates)}
-        best = retention.best(candidates)
-        self._best = Name.parse(best.name) if best else None
-        return (
-            [each for each in candidates if each.name not in expired and not each.corrupt],
-            [n for n in committed if str(n) in expired and not catalog.is_newer_format(n)],
-        )
+    def plan(self, committed: list[Name]) -> Plan:
+        if not (self._retention.deletes or self._retention.keep_full or self._spare):
+            return Plan()
+        plan = make_plan(self.catalog, self._retention, committed, self._unslimmable)
+        self._best = plan.best
+        return plan
+
+    def _slim(self, names: list[Name]) -> None:
+        catalog = self.catalog
+        for name in names:
+            try:
+                if copy := slim(self.root, name, min(catalog.copies.get(name, []), default=None)):
+                    catalog.replace(name, copy)
+            except NothingToSlim:
+                self._unslimmable.add(name)
+            except (CorruptCheckpointError, FormatVersionError, OSError) as error:
+                if not isinstance(error, OSError):
+                    self._unslimmable.add(name)
+                warn(f"The checkpoint of step {name.step} in {self.root} was not slimmed: {error}")
+                return
+
+    def _check_monitor(self, committed: list[Name]) -> None:
+        monitor = self._retention.monitor
+        if monitor is None or not self.checks_monitor:
+            return
+        if found := misnamed(self.catalog.candidates(committed, with_metrics=False), monitor):
+            self.checks_monitor = False
+            outcome = ", so keep_best deletes none of them" * self._retention.needs_metrics
+            warn(
+                f"Checkpoints in {self.root} have metrics and no number for the monitor "
+                f"{monitor!r}{outcome}. The nearest name is {nearest_metric(found, monitor)!r}. "
+                "Correct the monitor, unless add_metrics() will bring it."
+            )
 
     def make_room(self, error: OSError) -> bool:
         """If the disk is full, remove now what would go after a commit. False if nothing went.
@@ -140,8 +174,8 @@ class Keeper:
             return False
         (committed, others), before = self.survey(), self._deletions
         self._sweep([name for name in others if name[:2] <= self.identity])
-        if self.plan(committed)[1] and self._has_sound_latest(committed):
-            self._expire(*self.plan(committed))
+        if self.plan(committed).expired and self._has_sound_latest(committed):
+            self._expire(self.plan(committed))
         return self._deletions > before
 
     def _has_sound_latest(self, committed: list[Name]) -> bool:
@@ -164,9 +198,16 @@ class Keeper:
         def delete(name: Name) -> bool:
             self._stuck.pop(name, None)
             try:
-                if not (remains and unusable(self.root, name)):
+                if not remains:
+                    if not self.catalog.delete(name, EXPIRING):  # the next plan has its new notes
+                        self.has_spared = True
+                        return True
+                    self.expired.add(name.full)
+                    self._deletions += 1
+                elif self.root.may_yet_commit(name):
+                    return True
+                elif not unusable(self.root, name):
                     self.root.delete(name)
-                    self.expired.update([] if remains else [name])
                     self._deletions += 1
                 self.catalog.ignored.add(name)  # a user's files may keep the directory there
             except OSError as error:

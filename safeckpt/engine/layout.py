@@ -1,7 +1,7 @@
 """How payloads are grouped into files."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from safeckpt.format.encode import TensorPayload
 from safeckpt.format.writer import TensorFile, batches
@@ -14,9 +14,16 @@ _FILE_TENSORS = 50_000
 
 
 def lay_out(
-    snapshot: Snapshot, payloads: Iterable[TensorPayload], suffix: str, incremental: bool
+    snapshot: Snapshot,
+    payloads: Iterable[TensorPayload],
+    suffix: str,
+    incremental: bool,
+    dispensable: Collection[str] | None,
 ) -> list[TensorFile]:
-    """Each module and optimizer gets files of its own; the other objects share ``state``."""
+    """Each module and optimizer gets files of its own; the other objects share ``state``.
+
+    What is ``dispensable`` shares no file with the rest, so that slimming only drops files.
+    """
     labels = {
         name: re.sub(r"[^a-z0-9]", "_", name.lower())[:64]
         for name, item in snapshot.objects.items()
@@ -24,7 +31,12 @@ def lay_out(
     }
     groups: dict[str, list[TensorPayload]] = {}
     for payload in payloads:
-        label = labels.get(snapshot.owners[payload.name], "state")
+        owner = snapshot.owners[payload.name]
+        label = labels.get(owner, "state")
+        if dispensable is not None:
+            is_dropped = payload.name in dispensable
+            if is_dropped != (snapshot.objects[owner].kind == "optimizer"):
+                label += "_gradients" if is_dropped else "_kept"
         if incremental and snapshot.parameters.get(payload.name) is False:
             label += FROZEN
         groups.setdefault(label, []).append(payload)

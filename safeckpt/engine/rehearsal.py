@@ -7,6 +7,7 @@ from collections.abc import Callable
 from safeckpt.engine.checkpointer import Checkpointer
 from safeckpt.errors import UnsupportedTypeError, warn
 from safeckpt.format.manifest import byte_size
+from safeckpt.format.slim import dispensable
 from safeckpt.progress import human_size
 from safeckpt.state.dtensor import is_dtensor
 from safeckpt.state.optim.optimizer import OptimizerAdapter
@@ -120,16 +121,20 @@ class Rehearsal:
         return self._lack_of_room(snapshot) if is_judge and self.is_over else None
 
     def _lack_of_room(self, snapshot: Snapshot) -> str | None:
-        writer, shared, own = self._checkpointer.writer, 0, 0
+        writer, shared, own, slimmed = self._checkpointer.writer, 0, 0, 0
+        full = writer.retention.keep_full or 0
+        dropped = dispensable(snapshot.objects) if full else ()
         for name, payload in snapshot.payloads.items():
             size = byte_size(name, payload.dtype, (payload.placement or payload).shape)
             if self._checkpointer.saver.incremental and snapshot.parameters.get(name) is False:
                 shared += size
+            elif name in dropped:
+                slimmed += size
             else:
                 own += size
 
         def size_of(count: int) -> int:  # two copies of an incremental run's frozen files alternate
-            return count * own + min(count, 2) * shared
+            return count * own + min(count, 2) * shared + min(count, full + spare) * slimmed
 
         # The new checkpoint is written before an old one goes.
         spare = 2 if writer.mirror else 1  # and one that is being mirrored stays

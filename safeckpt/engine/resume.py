@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from safeckpt.catalog import Catalog, Search, open_at
+from safeckpt.catalog import Catalog, Search, open_at, still_at
 from safeckpt.distributed.group import Group
 from safeckpt.engine.save import unshared_root
 from safeckpt.errors import (
@@ -28,17 +28,26 @@ def read_named(
 ) -> tuple[Stored, T]:
     """Apply ``read`` to the checkpoint at a path, or else to the latest in that path's catalog."""
     store, path = named.store, named.path
+    seen: list[Stored] = []
 
     def exists() -> bool:
         return open_at(store, path) is not None
 
     def find() -> Stored | None:
         with contextlib.suppress(CheckpointNotFoundError):
-            return open_at(store, path)
-        return None
+            seen.extend(filter(None, [open_at(store, path)]))
+        return seen[0] if seen else None
 
     if group.from_first("restore()", exists):
-        return _read(group, store.describe(path), find, exists, read)
+        try:
+            return _read(group, store.describe(path), find, exists, read)
+        except CorruptCheckpointError:
+            if not (opened := group.from_first("restore()", lambda: seen and seen[0].path)):
+                raise
+            now = group.from_first("restore()", lambda: still_at(store, opened, type(seen[0])))
+            if now == opened:
+                raise
+        return read_named(group, Root(store, now), catalog, read)
     return read_picked(group, catalog, "latest", None, read)
 
 

@@ -23,6 +23,7 @@ from safeckpt.format.manifest import (
     dump_manifest,
     dump_table,
 )
+from safeckpt.format.slim import dispensable
 from safeckpt.format.stored import Stored
 from safeckpt.format.writer import TensorFile
 from safeckpt.progress import progress_bar
@@ -126,8 +127,11 @@ class Saver:
     def _write(self, snapshot: Snapshot, share: Share, attempt: Attempt) -> _Written:
         root, rank, alone = self.writer.root, self.group.rank, self.group.size == 1
         store, directory = root.store, root.directory(attempt.name)
-        common = lay_out(snapshot, share.common, f"-s{rank}" if rank else "", self.incremental)
-        own = lay_out(snapshot, share.own, f"-r{rank}", self.incremental)
+        apart = dispensable(snapshot.objects) if self.writer.retention.keep_full else None
+        common = lay_out(
+            snapshot, share.common, f"-s{rank}" if rank else "", self.incremental, apart
+        )
+        own = lay_out(snapshot, share.own, f"-r{rank}", self.incremental, apart)
         files = sorted(common + own, key=lambda file: -file.data_size)
         size = sum(file.data_size for file in files)
         reusing = any(FROZEN in file.name for file in files)

@@ -42,6 +42,8 @@ class Writer:
         self._mirrored: list[Name] = []  # at the start
         self._former_mirror: str | None = None  # that of the checkpoint that was restored
         self._lock: Lock | None = None
+        self._newest: Name | None = None  # of all that it has seen, or has begun to save
+        self._abandoned: list[tuple[str, str]] = []
 
     def owns(self, root: Root) -> bool:
         return any(_same(root, keeper.root) for keeper in self._keepers)
@@ -62,6 +64,7 @@ class Writer:
             numbers, run = numbers + more, records[-1].run if records else run
             self._occupied = self._occupied or (far.root if there else None)
             self._mirrored = there
+        self._newest = max([*here, *self._mirrored], default=None)
         for keeper in self._keepers:
             keeper.identity = max(numbers, default=0) + 1, token
             keeper.newcomer = None if self._occupied else (run, started)
@@ -98,6 +101,17 @@ class Writer:
         name = Name.parse(split(stored.path)[1])
         self.keeper.latest = name if name and self.catalog.are_committed([name]) else None
 
+    def descend_from(self, stored: Stored, *, has_weights: bool) -> None:
+        """Note which of the root's checkpoints no longer led to the live weights."""
+        if not has_weights or self._newest is None:
+            return
+        name = Name.parse(split(stored.path)[1])
+        if name and run_of(stored) == self._run:  # also a copy that was kept elsewhere
+            later = [(str(name.full), str(self._newest.full))] * (name.full < self._newest.full)
+            self._abandoned = [*stored.summary.abandoned, *later]
+        else:
+            self._abandoned = [("", str(self._newest.full))]
+
     def claim(self) -> None:
         if self._run is None:
             self.start()
@@ -131,8 +145,11 @@ class Writer:
         here = self.catalog.survey()[0]
         if not here or (self._mirrored and here[-1] < self._mirrored[-1]):
             return []
-        kept = self.keeper.plan(here)[0]
-        return [] if {each.name for each in kept} <= set(map(str, self._mirrored)) else kept
+        kept, mirrored = self.keeper.plan(here).kept, {name.full for name in self._mirrored}
+        names = [name for each in kept if (name := Name.parse(each.name))]
+        self.catalog.read_notes(names)  # the mirror may lack those too
+        is_behind = any(n.full not in mirrored or self.catalog.notes_of(n).files for n in names)
+        return kept if is_behind else []
 
     def catch_up(self) -> None:
         """A job that finds its training finished never saves, and must still fill the mirror."""
@@ -153,7 +170,8 @@ class Writer:
     @property
     def facts(self) -> dict[str, Any]:
         """Its fields of a checkpoint's summary."""
-        return {"run": self._run, "mirror": str(self.mirror.root) if self.mirror else None}
+        mirror = str(self.mirror.root) if self.mirror else None
+        return {"run": self._run, "mirror": mirror, "abandoned": self._abandoned}
 
     def begin(self, step: int) -> Attempt:
         if self.mirror:
@@ -162,7 +180,7 @@ class Writer:
             self.catalog.distrusted.update(list(self.mirror.damaged))
         committed = self.keeper.prepare()
         self._saves += 1
-        name = Name(*self.keeper.identity, self._saves, step)
+        name = self._newest = Name(*self.keeper.identity, self._saves, step)
         self.root.begin(name)
         sound = [each for each in committed if each not in self.catalog.distrusted]
         return Attempt(name, sound[: -_DONORS - 2 : -1])

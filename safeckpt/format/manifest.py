@@ -169,6 +169,10 @@ class Summary(BaseModel):
     #: The same in all checkpoints of one run, and the mirror that the run had.
     run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
     mirror: StrictStr | None = None
+    #: The optimizers whose state it has lost, with all gradients, to ``keep_full``.
+    slimmed: list[StrictStr] = []
+    #: Spans of the root's names, without the first, that a rollback left behind before this save.
+    abandoned: list[tuple[StrictStr, StrictStr]] = []
     versions: dict[str, StrictStr]
     metrics: Any = None  # a tree of plain values
     config: Any = None  # likewise

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import xxhash
 
 from safeckpt.errors import CorruptCheckpointError, bullets
-from safeckpt.format.manifest import Chunk, File, checksum
+from safeckpt.format.lookalikes import mistaken
+from safeckpt.format.manifest import Chunk, Digest, File, checksum
 from safeckpt.storage.base import ReadInto, Source
+from safeckpt.storage.root import in_pieces
 from safeckpt.threads import parallel_map
 
 _TASK_BYTES = 16 << 20
@@ -58,7 +60,8 @@ def _check_file(file: DataFile) -> list[str]:
     with present(file.source, file.path):
         size, expected = file.source.size(file.path), header.size + file.record.data_size
         if size != expected:
-            return [f"{file} has {size:,} bytes, and was written with {expected:,}."]
+            what = size and mistaken(file.source, file.path)
+            return [what or f"{file} has {size:,} bytes, and was written with {expected:,}."]
         if checksum(file.source.read(file.path, 0, header.size)) != header.xxh3:
             return [f"{file}: the header does not match its checksum."]
     file.checked = True
@@ -129,3 +132,30 @@ def _raise(found: list[list[str]]) -> None:
         raise CorruptCheckpointError(faults[0])
     if faults:
         raise CorruptCheckpointError(f"Damage in {len(faults)} places:\n{bullets(faults)}")
+
+
+def verified_bytes(
+    file: DataFile, reads: list[Read], advance: Callable[[int], object]
+) -> Iterator[memoryview]:
+    """A whole file, for a copy of it. ``reads`` are all of its chunks."""
+    header = file.record.header
+    yield from in_pieces(checked_start(file.source, file.path, header))
+    with present(file.source, file.path), file.source.open(file.path) as read_into:
+        for read in sorted(reads, key=lambda read: read.chunk.offset):
+            data = memoryview(bytearray(read.chunk.size))
+            read_into(header.size + read.chunk.offset, [data])
+            if checksum(data) != read.chunk.xxh3:
+                raise CorruptCheckpointError(
+                    f"{file}: tensor {read.tensor!r} does not match its checksum."
+                )
+            yield from in_pieces(data)
+            advance(len(data))
+
+
+def checked_start(source: Source, path: str, digest: Digest) -> bytes:
+    """The start of a file."""
+    with present(source, path):
+        data = bytes(source.read(path, 0, digest.size))
+    if checksum(data) != digest.xxh3:
+        raise CorruptCheckpointError(f"{source.describe(path)} does not match its checksum.")
+    return data

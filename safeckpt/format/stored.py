@@ -135,6 +135,14 @@ class Stored:
         ranks = range(len(self.body.ranks))
         return [self.shared, *parallel_map(self.rank, ranks, self.source.threads)]
 
+    def reads_by_file(self) -> dict[DataFile, list[Read]]:
+        reads: dict[DataFile, list[Read]] = {}
+        for part in self.parts():
+            reads |= {file: [] for file in part.files}
+            for read in part.reads():
+                reads[read.file].append(read)
+        return reads
+
     def verify(self, advance: Callable[[int], object] = int) -> None:
         """Read and check every byte, in bounded memory."""
         parts = self.parts()

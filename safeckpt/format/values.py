@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safeckpt.errors import CheckpointNotFoundError, MismatchError
+from safeckpt.errors import CheckpointNotFoundError, MismatchError, warn
 from safeckpt.format import shards
 from safeckpt.format.decode import Classes, Place, StateDecoder, on_cpu
 from safeckpt.format.fetch import fetch
@@ -45,6 +45,8 @@ def read_objects(
         )
     names = view.with_members(view.objects if name is None else [name])
     warn_of_left_out(view, names)
+    if lost := [each for each in view.stored.summary.slimmed if each in names]:
+        warn(f"{view.stored.location} was slimmed by keep_full, so {lost[0]} has lost its state.")
     nodes = {each: view.objects[each].state for each in names}
     decoder = decoder_for(view, nodes.values(), {}, None, classes)
     values = decoder.members = {}

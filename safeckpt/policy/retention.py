@@ -1,5 +1,6 @@
 """Which checkpoints may go. Each rule protects some; the rest have expired."""
 
+import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -48,14 +49,15 @@ class KeepEvery:
 
 @dataclass(frozen=True)
 class KeepBest:
-    """The ``count`` checkpoints with the best value of a metric."""
+    """The ``count`` checkpoints with the best value of a metric, and any that may be among them."""
 
     count: int
     monitor: str
     mode: str
 
     def protected(self, sound: Sequence[Candidate]) -> Iterable[Candidate]:
-        return ranked(sound, self.monitor, self.mode)[: self.count]
+        best = ranked(sound, self.monitor, self.mode)[: self.count]
+        return best + misnamed(sound, self.monitor)
 
 
 class Retention:
@@ -67,6 +69,7 @@ class Retention:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
+        keep_full: int | None = None,
         monitor: str | None = None,
         mode: str | None = None,
     ) -> None:
@@ -84,6 +87,9 @@ class Retention:
                     'give to save(metrics=...), as in monitor="val_loss", mode="min".'
                 )
             self._rules.append(KeepBest(count, monitor, mode))
+        self.keep_full = (
+            None if keep_full is None else _positive("keep_full", keep_full, "checkpoints")
+        )
         self.monitor = monitor
         self.mode = mode
         self.deletes = bool(self._rules)
@@ -101,10 +107,18 @@ class Retention:
         # Higher steps are left by a rollback or a fallback, and stay until the run passes them.
         return [one for one in candidates if one.name not in kept and one.step <= latest.step]
 
-    def best(self, candidates: Sequence[Candidate]) -> Candidate | None:
-        """The first of those that ``keep_best`` protects."""
+    def slimmable(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Those that need no optimizer state."""
+        sound = [one for one in candidates if not one.corrupt]
+        if self.keep_full is None or not sound:
+            return []
+        full = {one.name for one in KeepLast(self.keep_full).protected(sound)}
+        return [one for one in sound if one.name not in full and one.step <= sound[-1].step]
+
+    def best(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Those that ``keep_best`` ranks highest, best first."""
         rules = [rule for rule in self._rules if isinstance(rule, KeepBest)]
-        return next((one for rule in rules for one in rule.protected(candidates)), None)
+        return [c for r in rules for c in ranked(candidates, r.monitor, r.mode)[: r.count]]
 
     def lasting(self, sound: Sequence[Candidate]) -> list[Candidate]:
         """Those that are not kept just for being recent."""
@@ -122,6 +136,30 @@ def ranked(candidates: Iterable[Candidate], monitor: str, mode: str) -> list[Can
             scored.append((value, one))
     scored.sort(key=lambda pair: pair[0], reverse=mode == "max")  # stable in both directions
     return [one for _, one in scored]
+
+
+def misnamed(candidates: Sequence[Candidate], monitor: str) -> list[Candidate]:
+    """Those with metrics that may hold ``monitor`` under another name.
+
+    That is all of them until one has a number for it, and then those with a new, similar name.
+    """
+    scored = [one for one in candidates if isinstance(one.metrics.get(monitor), Real)]
+    unscored = [one for one in candidates if one.metrics and monitor not in one.metrics]
+    if not scored:
+        return [one for one in candidates if one.metrics]
+    others = {key for one in unscored for key in one.metrics}
+    others.difference_update(*(one.metrics for one in scored))
+    similar = {key for key in others if _likeness(key, monitor) > 0.85}
+    return [one for one in unscored if not similar.isdisjoint(one.metrics)]
+
+
+def nearest_metric(candidates: Iterable[Candidate], monitor: str) -> str:
+    names = sorted({str(key) for one in candidates for key in one.metrics})
+    return max(names, key=lambda name: _likeness(name, monitor))
+
+
+def _likeness(name: object, monitor: str) -> float:
+    return difflib.SequenceMatcher(None, str(name).lower(), monitor.lower()).ratio()
 
 
 def _positive(name: str, value: object, unit: str) -> int:

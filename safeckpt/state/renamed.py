@@ -32,7 +32,7 @@ def stored_keys(view: View, name: str) -> list[str]:
 def moved(named: Any, move: Move) -> Any:
     """A list of keys, or a mapping by key with its modules' versions, under the new names."""
     if not isinstance(named, Mapping):
-        return [new for key in named if (new := move(key)) is not None]
+        return [new for key in named if (new := move(str(key))) is not None]
     pairs = ((move(key) if isinstance(key, str) else key, key) for key in named)
     kind = dict if type(named) is dict else OrderedDict
     result = kind((new, named[key]) for new, key in pairs if new is not None)

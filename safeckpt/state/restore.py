@@ -75,7 +75,16 @@ class Restore:
         renamed = self._renamed = Renamed(view, renaming, modules)
         self._given = Remedy(renaming.rules, list(map(str, skip)))
         self._skipped, selection = _skipped(registry, renamed, skip)
+        slimmed = [renamed.homes.get(name, name) for name in stored.summary.slimmed]
+        if lost := [name for name in slimmed if name not in self._skipped]:
+            raise MismatchError(
+                f"{self._where} was slimmed by keep_full, so the state of {', '.join(lost)} is "
+                "gone and training cannot go on from it exactly. Restore a later checkpoint, or "
+                "take the weights alone with safeckpt.load_weights.\n"
+                f"{self._given.advice(Remedy({}, lost))}{_UNCHANGED}"
+            )
         adapters = self._chosen()
+        self.has_weights = any(adapter.kind == "module" for adapter in adapters)
         self._restoring = Restoring(
             new_hyperparameters,
             rng.derive_seed(stored.summary.body.xxh3, rank) if rank >= saved_size else None,

@@ -10,14 +10,21 @@ from typing import NamedTuple
 
 from safeckpt import hooks
 from safeckpt.storage import Location, Options, resolve
-from safeckpt.storage.base import Store, join
+from safeckpt.storage.base import Store, join, split
 from safeckpt.storage.paths import unescape
 from safeckpt.storage.staging import STAGED
 from safeckpt.threads import parallel_map
 
 MANIFEST = "manifest.json"
 
-_NAME = re.compile(r"step-([0-9]{9,19})-w([0-9]{1,19})-([0-9a-f]{16})-([0-9]{1,19})")
+#: A file in a checkpoint that is added later: its kind and its turn.
+NOTE = re.compile(r"note-([a-z]+)-([0-9]{1,9})-[0-9a-f]{8}\.json")
+#: What a run's retention and ``prune`` put in a checkpoint before they last look at its notes.
+MARKS = EXPIRING, PRUNING = ".safeckpt-expiring", ".safeckpt-pruning"
+
+_NAME = re.compile(
+    r"step-([0-9]{9,19})-w([0-9]{1,19})-([0-9a-f]{16})-([0-9]{1,19})(?:-slim-([0-9a-f]{8}))?"
+)
 _DATA_FILE = re.compile(
     r"[a-z0-9_]+(-frozen)?(-[rs][0-9]+)?-[0-9]{5,}\.safetensors|rank-[0-9]{5,}\.json"
 )
@@ -32,14 +39,22 @@ class Name(NamedTuple):
     token: str
     save: int
     step: int
+    #: Random, for a copy without optimizer state. Two jobs never fill the same directory.
+    slim: str = ""
 
     def __str__(self) -> str:
-        return f"step-{self.step:09d}-w{self.writer}-{self.token}-{self.save}"
+        text = f"step-{self.step:09d}-w{self.writer}-{self.token}-{self.save}"
+        return f"{text}-slim-{self.slim}" if self.slim else text
+
+    @property
+    def full(self) -> "Name":
+        """The name that it was saved under."""
+        return self._replace(slim="") if self.slim else self
 
     @classmethod
     def parse(cls, text: str) -> "Name | None":
         match = _NAME.fullmatch(text)
-        name = match and cls(int(match[2]), match[3], int(match[4]), int(match[1]))
+        name = match and cls(int(match[2]), match[3], int(match[4]), int(match[1]), match[5] or "")
         return name if str(name) == text else None
 
 
@@ -70,6 +85,12 @@ def is_data_file(name: str) -> bool:
 def is_staged_manifest(name: str) -> bool:
     staged = STAGED.fullmatch(name)
     return staged is not None and staged["name"] == MANIFEST
+
+
+def _is_ours(name: str) -> bool:
+    final = staged["name"] if (staged := STAGED.fullmatch(name)) else name
+    is_added = NOTE.fullmatch(final) or name in MARKS
+    return bool(is_added) or is_data_file(name) or is_staged_manifest(name)
 
 
 def in_pieces(data: bytes | memoryview) -> Iterable[memoryview]:
@@ -130,6 +151,11 @@ class Root:
                     return False
         return True
 
+    def may_yet_commit(self, name: Name) -> bool:
+        """Whether a slim copy that had no manifest may be under way, in any job, or is done."""
+        # In this order, since the original goes only after the copy's commit.
+        return bool(name.slim) and (self.is_committed(name.full) or self.is_committed(name))
+
     def begin(self, name: Name) -> None:
         self.store.make_directory(self.directory(name))
 
@@ -169,6 +195,14 @@ class Root:
         with contextlib.suppress(FileNotFoundError):
             self.store.sync_directory(directory)
         files = self.store.names(directory)
-        ours = [join(directory, f) for f in files if is_data_file(f) or is_staged_manifest(f)]
+        ours = [join(directory, f) for f in files if _is_ours(f)]
         parallel_map(self.store.remove, ours, self.store.removal_threads)
         self.store.remove_directory(directory)
+
+
+def slim_copy(store: Store, directory: str) -> str | None:
+    """The directory that has taken the place of a checkpoint, if that was slimmed."""
+    parent, last = split(directory)
+    root, name = Root(store, parent), Name.parse(last)
+    others = [each for each in root.names() if each.full == name != each] if name else []
+    return next((root.directory(each) for each in others if root.is_committed(each)), None)

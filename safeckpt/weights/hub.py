@@ -1,9 +1,13 @@
 """What a transformers model says of the keys in the files that were published for it."""
 
+import copy
 import re
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
+from safeckpt import rng
 from safeckpt.imported import imported_types
 from safeckpt.state.modules.unwrap import Survey
 from safeckpt.state.renamed import Move
@@ -34,6 +38,29 @@ def as_published(survey: Survey, live: Collection[str], stored: Collection[str])
         return None if is_stale else key
 
     return move if models else None
+
+
+def converted(model: Any, live: Collection[str], state: dict[str, Any]) -> dict[str, Any]:
+    """If its files have other names or fused tensors, as Mixtral's, transformers converts them."""
+    kinds = imported_types("transformers.modeling_utils", "PreTrainedModel")
+    is_foreign = state.keys() - live and set(live) - state.keys()
+    is_plain = all(type(value) is torch.Tensor for value in state.values())
+    if not (isinstance(model, kinds) and is_foreign and is_plain):
+        return state
+    kind: Any = next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
+    dtype = next((value.dtype for value in state.values() if value.is_floating_point()), None)
+    options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    try:
+        with rng.preserved():
+            config = copy.deepcopy(vars(model)["config"])
+            built, report = kind.from_pretrained(
+                None, config=config, state_dict=dict(state), **options
+            )
+    except Exception:  # the mismatch is then reported as it is
+        return state
+    result = {k: v for k, v in built.state_dict().items() if k not in report["missing_keys"]}
+    result |= {key: torch.empty(shape) for key, shape, _ in report["mismatched_keys"]}
+    return result | {key: state.get(key, torch.empty(0)) for key in report["unexpected_keys"]}
 
 
 def _ending(key: str) -> str:

@@ -1,5 +1,6 @@
 """``load_weights``: a state dict from anywhere into a module, whatever wraps either side."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from safeckpt.state.remedy import Remedy, propose
 from safeckpt.state.renamed import moved, moved_notes
 from safeckpt.state.selection import Renaming, Selection
 from safeckpt.torch_private.modules import METADATA, IncompatibleKeys
-from safeckpt.weights.hub import as_published
+from safeckpt.weights.hub import as_published, converted
 from safeckpt.weights.keys import matched, parts_under, some_keys
 from safeckpt.weights.sources import Weights
 from safeckpt.weights.unread import read, shape_of
@@ -46,6 +47,8 @@ class Fitting:
         if move := as_published(survey, self._live, state):
             state, notes = moved(state, move), moved_notes(notes, move)
         _fill_ties(state, survey.parameters)
+        if weights.stored is None and not renaming:
+            state = converted(survey.root, self._live, state)
         self._selection = self._selected(skip, [*stored, *state])
         omitted = self._selection.taken(notes.get("omitted", {}))
         wanted = {"state": self._selection.taken(state), "omitted": omitted}
@@ -68,13 +71,14 @@ class Fitting:
             {*live, *self._survey.vacant},
         )
         unknown = list(renaming.rules)
-        for saved in (each for part in parts for each in (matched(part, live), part)):
+        readings = [each for part in parts for each in (matched(part, live), part)]
+        for is_hubs, saved in itertools.product((False, True), readings):
             if unmatched := renaming.unmatched([*saved, *omitted]):
                 unknown = min(unknown, unmatched, key=len)
                 continue
             renaming.require_distinct(dict.fromkeys([*saved, *omitted]), where)
             state, unknown = matched(moved(saved, renaming), live), []
-            move = as_published(self._survey, live, state)
+            move = as_published(self._survey, live, state) if is_hubs else None
             if not fitting.isdisjoint([*map(move or str, state), *map(renaming, omitted)]):
                 return state, moved_notes(weights.notes, renaming)
         if unknown and parts:
@@ -111,7 +115,7 @@ class Fitting:
             target = self._live.get(key)
             if not (torch.is_tensor(value) and torch.is_tensor(target)) or is_lazy(target):
                 continue
-            if is_lazy(value) or value.is_meta:
+            if is_lazy(value) or (value.is_meta and not target.is_meta):
                 raise MismatchError(f"{self._where} has no values for {key}. {_UNCHANGED}")
             is_quantized = value.is_quantized or target.is_quantized
             if value.dtype != target.dtype and value.shape == target.shape and not is_quantized:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
 from safeckpt.catalog import read_from
-from safeckpt.checkpoint import Checkpoint, locate
-from safeckpt.errors import MismatchError
+from safeckpt.checkpoint import Checkpoint, parse_source
+from safeckpt.errors import CorruptCheckpointError, MismatchError
 from safeckpt.format import single
-from safeckpt.format.foreign import read_foreign
+from safeckpt.format.folders import foreign_entry, read_folder
+from safeckpt.format.foreign import Trust, read_foreign, warn_unverified
 from safeckpt.format.left_out import left_out
 from safeckpt.format.stored import Stored, View
 from safeckpt.format.streams import NextSave
@@ -37,14 +38,19 @@ class Weights(NamedTuple):
     rest: str = ""
     #: What a manager's checkpoint says of it besides.
     notes: Mapping[str, Any] = {}
+    stored: Stored | None = None
 
 
 def is_stream(f: object, method: str) -> bool:
     return not isinstance(f, str | os.PathLike) and hasattr(f, method)
 
 
-def open_source(f: Any, storage_options: Options) -> tuple[Source, str]:
-    return (NextSave(f), "") if is_stream(f, "read") else locate(f, storage_options)
+def open_source(f: Any, storage_options: Options) -> tuple[Source, str, str | int]:
+    """A place, and which checkpoint is meant if that is a root."""
+    if is_stream(f, "read"):
+        return NextSave(f), "", "latest"
+    store, path, which = parse_source(f, storage_options)
+    return store, path, "latest" if which is None else which
 
 
 def is_directory(store: Store, path: str) -> bool:
@@ -60,15 +66,19 @@ def with_weights(
         raise TypeError(f'name is {name!r:.80}. Pass a string, such as "ema" or "model.backbone".')
     if isinstance(source, Mapping):
         return use(_checked("The dict", *find_weights(source, name, mappings)))
-    store, path = open_source(source, options)
+    store, path, which = open_source(source, options)
     if isinstance(store, Store) and is_directory(store, path):
-        return read_from(store, path, "latest", lambda stored: use(in_checkpoint(stored, name)))
-    if single.is_ours(store, path):
+        if which != "latest" or not (entry := foreign_entry(store, path)):
+            return read_from(store, path, which, lambda stored: use(in_checkpoint(stored, name)))
+        state, rest = find_weights(read_folder(store, path, entry, Trust()), name, mappings)
+        warn_unverified(store.describe(path))
+    elif single.is_ours(store, path):
         view = View(single.StoredFile(store, path))
         tree, rest = find_weights(view.objects[single.VALUE].state, name, children)
         state = unread(view, tree)
     else:
-        state, rest = find_weights(read_foreign(store, path, "cpu", True), name, mappings)
+        state, rest = find_weights(read_foreign(store, path, "cpu", Trust()), name, mappings)
+        warn_unverified(store.describe(path))
     try:
         return use(_checked(store.describe(path), state, rest))
     finally:
@@ -95,6 +105,8 @@ def in_checkpoint(stored: Stored, name: str) -> Weights:
         )
     trees = children(item.notes)
     notes = read({key: Node(view, trees[key]) for key in _NOTES if key in trees})
+    if not all(isinstance(each, list | dict) for each in notes.values()):
+        raise CorruptCheckpointError(f"{where} has malformed notes of {owner}.")
     if "omitted" in trees:
         notes["omitted"] = unread(view, trees["omitted"])
     state = unread(view, item.state)
@@ -105,7 +117,7 @@ def in_checkpoint(stored: Stored, name: str) -> Weights:
     def inside(key: str) -> str | None:
         return key[len(prefix) :] if f"{key}.".startswith(prefix) else None
 
-    return Weights(where, moved(state, inside), "", moved_notes(notes, inside))
+    return Weights(where, moved(state, inside), "", moved_notes(notes, inside), stored)
 
 
 def _checked(where: str, state: Any, rest: str) -> Weights:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from safeckpt.format.dcp import Deferred
 from safeckpt.format.decode import Classes
 from safeckpt.format.stored import View
 from safeckpt.format.tree import children
@@ -43,7 +44,8 @@ def read(
     progress: bool | None = None,
 ) -> dict[Any, Any]:
     """The values of one source, verified. Where ``live`` has a DTensor, only this rank's part."""
-    found, nodes = dict(values), {k: each for k, each in values.items() if type(each) is Node}
+    found = {k: each.read() if type(each) is Deferred else each for k, each in values.items()}
+    nodes = {k: each for k, each in values.items() if type(each) is Node}
     if nodes:
         view, trees = next(iter(nodes.values())).view, [each.tree for each in nodes.values()]
         outlines = {k: each.outline() for k, each in nodes.items()} if dtensor.in_use() else {}

@@ -94,11 +94,11 @@ def test_a_damaged_source_is_a_finding(cli, old, new):
     assert not new.exists()
 
 
-def test_it_refuses_to_replace_its_source_or_to_import_our_own(cli, old, new, root):
+def test_it_refuses_to_replace_its_source_or_to_import_our_own(cli, old, new):
     torch.save({"w": torch.ones(1)}, old)
     safeckpt.save({"w": torch.ones(1)}, new)
     before = contents_of(old.parent)
-    for source, words in ((old, "the source itself"), (new, "own already"), (root, "a directory")):
+    for source, words in ((old, "the source itself"), (new, "own already")):
         status, _, err = cli("import", source, old)
         assert status == 2 and words in err
     assert contents_of(old.parent) == before

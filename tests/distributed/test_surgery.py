@@ -1,5 +1,7 @@
 """``skip``, ``rename`` and submodules between sharded models."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -74,3 +76,35 @@ def test_a_changed_model_takes_over_in_any_layout_and_reads_only_its_shards(run,
     size = sum(each.numel() for each in block.values())
     assert sum(run(3, take_over, tmp_path, "fsdp", block, moments)) == size
     assert run(2, take_over, tmp_path, "ddp", block, moments) == [size, size]
+
+
+def save_twice(root, layout):
+    import torch.distributed.checkpoint as dcp
+
+    bare, model, optimizer, _ = build(Net, root, layout)
+    ckpt = CheckpointManager(root / "run", model=model, optimizer=optimizer, keep_full=1)
+    for _ in range(2):
+        optimizer.step()
+        model(torch.randn(4, 13)).sum().backward()
+    first = whole(dict(bare.state_dict()))
+    dcp.save({"model": bare.state_dict()}, checkpoint_id=root / "dcp")
+    ckpt.save(1)
+    optimizer.step()
+    ckpt.save(2)
+    ckpt.restore(1, skip="optimizer")
+    holds(dict(bare.state_dict()), first)
+    return dict(first)
+
+
+@pytest.mark.filterwarnings("ignore:.*no checksums")
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_the_shards_of_a_slim_checkpoint_and_of_dcp_give_the_whole_model(run, tmp_path, layout):
+    expected = run(2, save_twice, tmp_path, layout)[0]
+    (slim := safeckpt.open_checkpoint(tmp_path / "run", 1)).verify()
+    assert not list(Path(slim.path).glob("optimizer*")) + list(Path(slim.path).glob("*gradients*"))
+    for source in (slim, tmp_path / "dcp"):
+        safeckpt.load_weights(model := Net(), source)
+        holds(
+            dict(model.block.state_dict(prefix="block.")),
+            {k: v for k, v in expected.items() if "block" in k},
+        )

@@ -257,7 +257,9 @@ def test_outside_the_block_an_earlier_signal_stops_nothing(tmp_path):
 
 
 def test_metrics_without_the_monitor_are_logged(tmp_path, caplog):
-    CheckpointManager(tmp_path, monitor="val_loss", mode="min").save(metrics={"val/loss": 1})
+    manager = CheckpointManager(tmp_path, monitor="val_loss", mode="min")
+    with pytest.warns(safeckpt.CheckpointWarning, match="nearest name"):
+        manager.save(metrics={"val/loss": 1})
     assert "lack the monitor 'val_loss'" in caplog.text
 
 

@@ -3,10 +3,18 @@
 from collections.abc import Callable, Iterator
 
 from safeckpt.errors import CorruptCheckpointError
-from safeckpt.format.manifest import Digest, checksum, parse_body, parse_summary
-from safeckpt.format.reader import DataFile, Read, check_files, present, read_all
+from safeckpt.format.manifest import parse_body, parse_summary
+from safeckpt.format.reader import (
+    DataFile,
+    Read,
+    check_files,
+    checked_start,
+    present,
+    read_all,
+    verified_bytes,
+)
 from safeckpt.format.stored import Stored
-from safeckpt.storage.base import Source, Store, join, split
+from safeckpt.storage.base import Store, join, split
 from safeckpt.storage.root import MANIFEST, in_pieces, rank_file
 from safeckpt.threads import parallel_map
 
@@ -32,11 +40,7 @@ def copy_files(
         manifest = bytes(source.read(path, 0, source.size(path)))
     where = source.describe(path)
     parse_body(manifest, parse_summary(lambda n: manifest[:n], len(manifest), where), where)
-    reads: dict[DataFile, list[Read]] = {}
-    for part in stored.parts():
-        reads |= {file: [] for file in part.files}
-        for read in part.reads():
-            reads[read.file].append(read)
+    reads = stored.reads_by_file()
     damage: list[CorruptCheckpointError] = []
 
     def copy(file: DataFile) -> None:
@@ -45,7 +49,7 @@ def copy_files(
 
         def content() -> Iterator[memoryview]:
             try:
-                yield from _verified(file, reads[file], advance)
+                yield from verified_bytes(file, reads[file], advance)
             except CorruptCheckpointError as error:  # a store may report it as its own failure
                 damage.append(error)
                 raise
@@ -65,7 +69,7 @@ def copy_files(
             copies[key] = target
 
     def copy_table(rank: int) -> None:
-        text = _checked(source, join(stored.path, rank_file(rank)), stored.body.ranks[rank])
+        text = checked_start(source, join(stored.path, rank_file(rank)), stored.body.ranks[rank])
         store.write(join(directory, rank_file(rank)), len(text), lambda: in_pieces(text))
 
     def copy_all() -> None:
@@ -92,29 +96,3 @@ def _is_sound(store: Store, path: str, reads: list[Read]) -> bool:
     except CorruptCheckpointError:
         return False
     return bool(reads)
-
-
-def _verified(
-    file: DataFile, reads: list[Read], advance: Callable[[int], object]
-) -> Iterator[memoryview]:
-    header = file.record.header
-    yield from in_pieces(_checked(file.source, file.path, header))
-    with present(file.source, file.path), file.source.open(file.path) as read_into:
-        for read in sorted(reads, key=lambda read: read.chunk.offset):
-            data = memoryview(bytearray(read.chunk.size))
-            read_into(header.size + read.chunk.offset, [data])
-            if checksum(data) != read.chunk.xxh3:
-                raise CorruptCheckpointError(
-                    f"{file}: tensor {read.tensor!r} does not match its checksum."
-                )
-            yield from in_pieces(data)
-            advance(len(data))
-
-
-def _checked(source: Source, path: str, digest: Digest) -> bytes:
-    """The start of a file."""
-    with present(source, path):
-        data = bytes(source.read(path, 0, digest.size))
-    if checksum(data) != digest.xxh3:
-        raise CorruptCheckpointError(f"{source.describe(path)} does not match its checksum.")
-    return data

@@ -2,6 +2,7 @@
 
 from safeckpt.catalog import Catalog
 from safeckpt.errors import ConflictError, CorruptCheckpointError, warn
+from safeckpt.format.notes import Notes
 from safeckpt.format.stored import Stored
 from safeckpt.storage.base import split
 from safeckpt.storage.root import Name, Record
@@ -13,6 +14,7 @@ class BothSides(Catalog):
     def __init__(self, near: Catalog, far: Catalog) -> None:
         super().__init__(near.root)
         self._sides = [near, far]
+        self._held: list[dict[Name, Name]] = [{}, {}]  # each side's names, by their full ones
 
     @property
     def sides(self) -> list[Catalog]:
@@ -28,7 +30,16 @@ class BothSides(Catalog):
         found = [side.survey() for side in self._sides]
         self._committed = {name for committed, _ in found for name in committed}
         others = {name for _, others in found for name in others} - self._committed
-        return sorted(self._committed), sorted(others)
+        self._held = [{name.full: name for name in committed} for committed, _ in found]
+        return self._distinct(sorted(self._committed)), sorted(others)
+
+    def read_notes(self, names: list[Name]) -> None:
+        """Those of both sides, since an evaluator may see only one."""
+        self.notes = dict.fromkeys(names, Notes())
+        for side, held in zip(self._sides, self._held, strict=True):
+            side.read_notes([held[name.full] for name in names if name.full in held])
+            for name in (each for each in names if each.full in held):
+                self.notes[name] |= side.notes_of(held[name.full])
 
     def open(self, name: Name) -> Stored | None:
         for side in self._holders(name):

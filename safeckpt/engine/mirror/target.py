@@ -10,6 +10,7 @@ from pathlib import Path
 from safeckpt.engine.keeper import Keeper
 from safeckpt.engine.mirror.copying import Copies, copy_files
 from safeckpt.errors import warn
+from safeckpt.format.notes import copy_notes, in_turn, read_notes
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Retention
 from safeckpt.storage.root import Name, Record, Root
@@ -26,9 +27,11 @@ def tell(message: str) -> None:
 
 
 class Target:
-    def __init__(self, root: Root, retention: Retention) -> None:
+    def __init__(self, source: Root, root: Root, retention: Retention) -> None:
         self.root, self.keeper = root, Keeper(root, retention)
-        self.keeper.skips_saves = True
+        self.keeper.skips_saves, self.keeper.checks_monitor = True, False
+        self._source = source
+        self._sent: dict[Name, set[str]] = {}  # the notes of each checkpoint, by its full name
         self._record: Record | None = None
         self._device: int | None = None
         self._copies: Copies = {}
@@ -61,6 +64,35 @@ class Target:
             self.keeper.plan(committed)
         return committed
 
+    def send_notes(self, names: list[Name], committed: list[Name]) -> list[Name]:
+        """Copy the new notes of these checkpoints of the source.
+
+        One that has expired here, or was slimmed before it was pinned, is wanted again. Returns
+        the rest of those that are ``committed``.
+        """
+        source, held = self._source, {name.full: name for name in committed}
+        self._sent = {name.full: self._sent.get(name.full, set()) for name in names}
+        for name in names:
+            if not (new := self._notes_in(name) - self._sent[name.full]):
+                continue
+            notes, copy = read_notes(source.store, source.directory(name)), held.get(name.full)
+            if copy and not (copy.slim and not name.slim and notes and notes.pinned):
+                self._send(new, name, copy)
+            else:
+                held.pop(name.full, None)
+                self.keeper.expired.discard(name.full)
+        return list(held.values())
+
+    def _notes_in(self, name: Name) -> set[str]:
+        return set(in_turn(self._source.store.names(self._source.directory(name))))
+
+    def _send(self, notes: set[str], name: Name, copy: Name) -> None:
+        source, root = self._source, self.root
+        copy_notes(
+            notes, (source.store, source.directory(name)), (root.store, root.directory(copy))
+        )
+        self._sent.setdefault(name.full, set()).update(notes)
+
     def receive(self, name: Name, stored: Stored, advance: Callable[[int], object]) -> None:
         root, keeper = self.root, self.keeper
         directory, fallback = root.directory(name), keeper.latest and root.directory(keeper.latest)
@@ -72,6 +104,7 @@ class Target:
             manifest = copy_files(
                 stored, root.store, directory, self._copies, fallback or None, advance
             )
+            self._send(self._notes_in(name), name, name)
         except Exception:
             root.abandon(name)
             raise

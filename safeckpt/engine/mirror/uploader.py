@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Collection, Generator, Hashable
+from collections.abc import Collection, Generator, Hashable, Iterable
 
 from safeckpt.engine import at_exit
 from safeckpt.engine.mirror.target import Target, tell
@@ -27,7 +27,7 @@ _running: "weakref.WeakValueDictionary[Hashable, Uploader]" = weakref.WeakValueD
 
 class Uploader:
     def __init__(self, source: Root, root: Root, retention: Retention) -> None:
-        self.root, self.target = root, Target(root, retention)
+        self.root, self.target = root, Target(source, root, retention)
         self._source, self._retention = source, retention
         #: Set once a later writer has taken the mirror over.
         self.conflict: ConflictError | None = None
@@ -40,7 +40,7 @@ class Uploader:
         self._lock = threading.Lock()  # so that what is chosen for a copy does not expire
         self._wanted: list[Name] = []  # oldest first
         self._lasting: set[Name] = set()
-        self._done: set[Name] = set()  # it has them, has expired them, or cannot get them
+        self._done: set[Name] = set()  # by full name: it has them, expired them or cannot get them
         self._copying: Name | None = None
         self._had_latest = False  # whether the last copy was of the latest
         self._sent: list[int] = []  # the pieces of that copy
@@ -58,16 +58,23 @@ class Uploader:
     def _key(self) -> Hashable:
         return os.getpid(), self.root.store.identity(self.root.path)
 
-    def offer(self, kept: list[Candidate]) -> Collection[Name]:
-        """These stay in the source, and are to be copied. Returns what is being copied now."""
+    def offer(self, kept: list[Candidate]) -> tuple[Collection[Name], Collection[Name]]:
+        """These stay in the source, and are to be copied.
+
+        Returns what is being copied now, and all that has yet to be.
+        """
         lasting = {each.name for each in self._retention.lasting(kept)}
         names = [name for each in kept if (name := Name.parse(each.name))]
         with self._lock:
             self._wanted, self._lasting = names, {n for n in names if str(n) in lasting}
             copying = [self._copying] if self._copying else []
+            awaited = {*copying, *self._lacking(names)}
         at_exit.watch(self, self._finish)
         self.start()
-        return copying
+        return copying, awaited
+
+    def _lacking(self, names: Iterable[Name]) -> list[Name]:
+        return [name for name in names if name.full not in self._done]
 
     def start(self) -> None:
         if self._thread is None or not self._thread.is_alive():
@@ -88,8 +95,8 @@ class Uploader:
         at_exit.forget(self)
         was_running, self._thread = self._thread is not None, None
         self._wake.put(None)
-        left = sorted(self._lasting - self._done)
-        if was_running and left and self._wanted[-1] in self._done:
+        left = self._lacking(sorted(self._lasting))
+        if was_running and left and not self._lacking(self._wanted[-1:]):
             tell(
                 f"The mirror has the latest checkpoint, but not yet those of steps "
                 f"{', '.join(str(name.step) for name in left[-9:])}, which are only in "
@@ -100,8 +107,7 @@ class Uploader:
         """Yields every few seconds until the latest is mirrored. Raises if a new try fails."""
 
         def pending() -> list[Name]:
-            wanted = self._wanted if everything else self._wanted[-1:]
-            return [name for name in wanted if name not in self._done]
+            return self._lacking(self._wanted if everything else self._wanted[-1:])
 
         self._waits += 1
         try:
@@ -157,7 +163,7 @@ class Uploader:
             waits, failure = self._waits, self.failure
             is_asked = self._waits_checked < waits  # a wait gets one try at once
             rest = retry_at - time.monotonic() if failure and not is_asked else 0
-            is_idle = self._done.issuperset(self._wanted) and not is_asked
+            is_idle = not (self._lacking(self._wanted) or is_asked)
             if rest > 0 or is_idle or self.conflict:
                 with contextlib.suppress(queue.Empty):
                     self._wake.get(timeout=rest if rest > 0 else None)
@@ -182,7 +188,8 @@ class Uploader:
 
     def _copy_next(self, waits: int) -> None:
         target = self.target
-        self._done = {*target.contents(), *target.keeper.expired, *self.damaged}
+        held = target.send_notes(self._wanted, target.contents())
+        self._done = {name.full for name in (*held, *target.keeper.expired, *self.damaged)}
         self._waits_checked = waits
         name = self._choose()
         try:
@@ -196,12 +203,12 @@ class Uploader:
             self.failure = None
             _log.warning("The mirror %s works again.", self.root)
         if name is not None:
-            self._done.add(name)
+            self._done.add(name.full)
 
     def _choose(self) -> Name | None:
         """The latest. But a mirror that is always behind must still get the best, in turns."""
         with self._lock:
-            pending = [name for name in self._wanted if name not in self._done]
+            pending = self._lacking(self._wanted)
             is_awaited = self._waits != self._waits_ended or self.failure
             lasting = [name for name in pending if name in self._lasting]
             if self._had_latest and lasting and not is_awaited:
