@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from datetime import timedelta
 from signal import Signals
 from types import TracebackType
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 from safeckpt import hooks, rng
 from safeckpt.callbacks import Callback, Dispatcher
@@ -29,6 +29,7 @@ from safeckpt.policy.save_every import Schedule
 from safeckpt.signals.handlers import SignalWatch
 from safeckpt.state.config import Config
 from safeckpt.storage import Location, Options
+from safeckpt.storage.root import Root
 
 _Saved: TypeAlias = "Checkpoint | Literal[False]"  # False for a failure that is tolerated
 
@@ -473,15 +474,37 @@ def step_to(
     manager._step_to(step, metrics)
 
 
-def mark(manager: CheckpointManager) -> Any:
+def forgo_last_save(manager: CheckpointManager) -> None:
+    """The end of the ``with`` block is not to save the steps taken so far."""
+    manager._steps_asked = manager._steps_saved = manager._steps
+
+
+class Setup(NamedTuple):
+    roots: list[Root]  # the root, and its mirror if there is one
+    rank: int
+    ranking: tuple[str, str] | None  # `monitor` and `mode`
+
+
+def setup_of(manager: CheckpointManager) -> Setup:
+    """What a callback may need to know of how its manager was built."""
+    engine = manager._checkpointer
+    mirror = engine.writer.mirror
+    return Setup(
+        [engine.root, *([mirror.root] if mirror else [])], engine.group.rank, engine.ranking
+    )
+
+
+def mark(manager: CheckpointManager, skip: Iterable[str] = ()) -> Any:
     """A copy of the small state, in types that a checkpoint can hold, for ``replay``."""
-    return manager._checkpointer.registry.mark()
+    return manager._checkpointer.registry.mark(skip)
 
 
-def replay(manager: CheckpointManager, marked: Any = None) -> Callable[[], None]:
+def replay(
+    manager: CheckpointManager, marked: Any = None, skip: Iterable[str] = ()
+) -> Callable[[], None]:
     """For a framework that runs its start-up code again after a restore.
 
     Puts the small state back to a mark, if one is given. Calling the result undoes that, and
     what has happened to the small state since.
     """
-    return manager._checkpointer.registry.replay(marked or {"rng": rng.get_global_state()})
+    return manager._checkpointer.registry.replay(marked or {"rng": rng.get_global_state()}, skip)

@@ -1,1 +1,1 @@
-"""Each framework with its integration, beside the stock framework."""
+"""Each framework, stock and with safeckpt: ``python -m benchmarks.frameworks``."""

@@ -154,7 +154,7 @@ class Checkpointer:
             stored, restore = read_named(group, source, catalog, prepare)
         else:
             catalog = writer.search_in(request)
-            if not (found := read_first_sound(group, catalog, request, self._ranking(), prepare)):
+            if not (found := read_first_sound(group, catalog, request, self.ranking, prepare)):
                 group.from_first("restore()", writer.found_nothing)
                 return None
             stored, restore = found
@@ -202,7 +202,8 @@ class Checkpointer:
         fits = not self._schemes[0] or _scheme(which) in self._schemes
         return Root(*locate(which, self._storage_options if fits else None))
 
-    def _ranking(self) -> tuple[str, str] | None:
+    @property
+    def ranking(self) -> tuple[str, str] | None:
         monitor, mode = self.writer.retention.monitor, self.writer.retention.mode
         return (monitor, mode) if monitor and mode else None
 

@@ -141,9 +141,9 @@ def ranked(candidates: Iterable[Candidate], monitor: str, mode: str) -> list[Can
 def misnamed(candidates: Sequence[Candidate], monitor: str) -> list[Candidate]:
     """Those with metrics that may hold ``monitor`` under another name.
 
-    That is all of them until one has a number for it, and then those with a new, similar name.
+    That is all until one has a number or None for it, and then those with a new, similar name.
     """
-    scored = [one for one in candidates if isinstance(one.metrics.get(monitor), Real)]
+    scored = [one for one in candidates if not isinstance(one.metrics.get(monitor, ""), str)]
     unscored = [one for one in candidates if one.metrics and monitor not in one.metrics]
     if not scored:
         return [one for one in candidates if one.metrics]

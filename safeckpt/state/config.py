@@ -21,6 +21,7 @@ import torch
 from safeckpt.errors import UnsupportedTypeError
 from safeckpt.format.forms import Form, taken_apart
 from safeckpt.format.tree import MAX_DEPTH
+from safeckpt.imported import imported_types
 from safeckpt.state import omega
 from safeckpt.state.copies import differences
 
@@ -41,14 +42,16 @@ class Config:
                 "or a pydantic model."
             )
         self.data = self._plain(config, ())
+        self._is_wandbs = _is_wandbs(config)
 
     def differences(self, saved: Any) -> list[str]:
         """How a checkpoint's config differs. A manager with no config accepts any."""
         if self.data is None:
             return []
-        return [
-            line for _, line in differences(self._kept(saved or {}, ""), self._kept(self.data, ""))
-        ]
+        live = self.data
+        if self._is_wandbs and saved:  # a resumed run's also has the keys that were added later
+            live = {key: value for key, value in live.items() if key in saved}
+        return [line for _, line in differences(self._kept(saved or {}, ""), self._kept(live, ""))]
 
     def _ignores(self, path: str) -> bool:
         return any(fnmatchcase(path, pattern) for pattern in self._ignore)
@@ -122,6 +125,10 @@ def _is_section(value: Any) -> bool:
     return not isinstance(value, functools.partial | re.Pattern) and _fields(value) is not None
 
 
+def _is_wandbs(value: Any) -> bool:
+    return isinstance(value, imported_types("wandb.sdk.wandb_config", "Config"))
+
+
 def _fields(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, functools.partial):
         return {"partial": value.func, "args": value.args, "keywords": value.keywords}
@@ -129,6 +136,8 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return {"pattern": value.pattern, "flags": value.flags}
     if isinstance(value, Mapping):
         return value
+    if _is_wandbs(value):
+        return dict(value.items())
     if isinstance(value, Namespace | SimpleNamespace):
         return vars(value)
     if isinstance(value, type):

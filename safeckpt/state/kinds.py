@@ -12,6 +12,7 @@ from safeckpt import rng
 from safeckpt.data.loader import DataLoader
 from safeckpt.errors import UnsupportedTypeError
 from safeckpt.imported import imported_types
+from safeckpt.state.accelerate import adapter as accelerate
 from safeckpt.state.base import Adapter
 from safeckpt.state.modules.adapter import ModuleAdapter
 from safeckpt.state.objects.container import ContainerAdapter, elements
@@ -32,13 +33,16 @@ BY_TYPE: list[tuple[Any, type[Adapter[Any]]]] = [
     (rng.GENERATOR_TYPES, GeneratorAdapter),
 ]
 _TORCHDATA = ("torchdata.stateful_dataloader", "StatefulDataLoader")
+_FABRIC = "lightning.fabric.wrappers", "lightning_fabric.wrappers"
 # Proxies that add no state to what they wrap: their module, their class and the attribute.
 _PROXIES = (
     ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
     ("accelerate.scheduler", "AcceleratedScheduler", "scheduler"),
     ("lightning.pytorch.core.optimizer", "LightningOptimizer", "optimizer"),
     ("pytorch_lightning.core.optimizer", "LightningOptimizer", "optimizer"),
-    ("lightning.fabric.wrappers", "_FabricOptimizer", "optimizer"),
+    *((home, "_FabricOptimizer", "optimizer") for home in _FABRIC),
+    *((home, "_FabricModule", "_forward_module") for home in _FABRIC),
+    *((home, "_FabricDataLoader", "_dataloader") for home in _FABRIC),
 )
 
 
@@ -48,6 +52,9 @@ def _adapter_type(name: str, value: Any) -> type[Adapter[Any]] | None:
             f"{name} is a ZeroRedundancyOptimizer, whose shards cannot be stored correctly. "
             "Use a plain optimizer under DDP, or shard with FSDP2."
         )
+    accelerate.refuse_own_loader(name, value)
+    if accelerate.is_accelerator(value):
+        return accelerate.AcceleratorAdapter
     if isinstance(value, random.SystemRandom):  # it has no state
         return None
     if _is_imitation(value):
@@ -96,7 +103,10 @@ def _keeps_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def _innermost(value: Any) -> Any:
     for home, name, attribute in _PROXIES:
         if isinstance(value, imported_types(home, name)):
-            return _innermost(getattr(value, attribute))
+            inner = _innermost(getattr(value, attribute))
+            if isinstance(inner, DataLoader):  # Fabric passes no method on, and may have rebuilt it
+                vars(value).update(epochs=inner.epochs, set_epoch=inner.set_epoch)
+            return inner
     return value
 
 
@@ -132,3 +142,12 @@ def classify(name: str, value: Any, found: dict[str, tuple[type[Adapter[Any]], A
             f"{name} is a {type(value).__name__}, which cannot be restored in place. Give it "
             "state_dict() and load_state_dict(), or keep its value in the manager's extra."
         )
+
+
+def classify_parts(name: str, found: dict[str, tuple[type[Adapter[Any]], Any]]) -> list[str]:
+    """Add what the accelerator of this name holds, unless it is there. Returns the new names."""
+    before = set(found)
+    for part, value in accelerate.parts(name, found[name][1]):
+        if not any(_innermost(value) is known for _, known in found.values()):
+            classify(part, value, found)
+    return [each for each in found if each not in before]

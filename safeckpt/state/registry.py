@@ -1,7 +1,7 @@
 """The objects of one manager: the order in which they are handled, and an epoch's replay."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -10,12 +10,13 @@ from safeckpt import rng
 from safeckpt.data.loader import attach
 from safeckpt.format.encode import StateEncoder
 from safeckpt.interrupts import uninterrupted
+from safeckpt.state.accelerate.adapter import AcceleratorAdapter
 from safeckpt.state.base import Action, Adapter, Shared
 from safeckpt.state.checksum import Agree, Parts, combine
 from safeckpt.state.copies import same
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.gradients import Gradients
-from safeckpt.state.kinds import classify, members
+from safeckpt.state.kinds import classify, classify_parts, members
 from safeckpt.state.modules.adapter import ModuleAdapter
 from safeckpt.state.objects.container import ContainerAdapter, ExtraAdapter
 from safeckpt.state.objects.generators import GlobalRandomAdapter
@@ -60,10 +61,14 @@ class Registry:
                     f"{', '.join(RESERVED)}."
                 )
             classify(name, value, found)
+        accelerators = [name for name, (kind, _) in found.items() if kind is AcceleratorAdapter]
+        parts = {name: classify_parts(name, found) for name in accelerators}
         # In order, since an optimizer asks for the parameters of those before it.
         for name in sorted(found, key=lambda name: _turn(found[name][0].kind)):
             kind, value = found[name]
             adapter = self.adapters[name] = kind(name, value, shared)
+            if isinstance(adapter, AcceleratorAdapter):
+                adapter.members = parts[name]
             if isinstance(adapter, ContainerAdapter):
                 adapter.members = dict(members(value, name))
                 StateEncoder(Unsharder(ranks)).encode(adapter.capture().state, name)
@@ -134,9 +139,10 @@ class Registry:
     def objects(self) -> list[object]:
         return [adapter.target for adapter in self.adapters.values()]
 
-    def mark(self) -> Any:
+    def mark(self, skip: Iterable[str] = ()) -> Any:
+        left_out = {"rng", *skip}
         with rng.preserved() as random:  # someone's state_dict() may draw from it
-            marks = {name: a.mark() for name, a in self.adapters.items() if name != "rng"}
+            marks = {name: a.mark() for name, a in self.adapters.items() if name not in left_out}
         return {"rng": random, "objects": {k: v for k, v in marks.items() if v is not None}}
 
     def changed_since(self, mark: Any) -> list[str]:
@@ -144,9 +150,10 @@ class Registry:
         modules = {adapter.name for adapter in self.of(ModuleAdapter)}
         return [k for k in now if k not in modules and not same(then.get(k), now[k])]
 
-    def replay(self, mark: Any) -> Action:
+    def replay(self, mark: Any, skip: Iterable[str] = ()) -> Action:
+        left_out = {"rng", *skip}
         with rng.preserved() as random:
-            undo = [adapter.hold() for name, adapter in self.adapters.items() if name != "rng"]
+            undo = [each.hold() for name, each in self.adapters.items() if name not in left_out]
         undo.append(lambda: rng.set_global_state(random))
         self._undo = undo
         marks = {**mark.get("objects", {}), "rng": mark["rng"]}

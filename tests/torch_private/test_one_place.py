@@ -18,7 +18,8 @@ OTHERS = {
     *("_member_map_", "_missing_", "_name_", "_value_", "_member_type_", "_numeric_repr_"),
     *("_iter_member_", "_iter_member_by_value_", "_iter_member_by_def_", "_create_pseudo_member_"),
     *("_asdict", "_fields", "_make", "_replace", "_exit", "_getframe", "_config"),
-    *("_register_atexit", "_run_exitfuncs", "_FabricOptimizer"),
+    *("_register_atexit", "_run_exitfuncs", "_staging"),
+    *("_FabricOptimizer", "_FabricModule", "_forward_module", "_FabricDataLoader", "_dataloader"),
     "_keys_to_ignore_on_load_unexpected",
 }
 

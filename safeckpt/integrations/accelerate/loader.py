@@ -4,7 +4,7 @@ Accelerate's loader decides the sharding, and stays the one that the accelerator
 batch is the last. It is never iterated: ours reads from the same dataset and sampler.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -62,6 +62,22 @@ class PreparedLoader(DataLoader[Any]):
         length = super().__len__()
         is_regrouped = self._dispatch and isinstance(self.dataset, data.IterableDataset)
         return self._dispatch.count(length) if self._dispatch and is_regrouped else length
+
+    def _seedable(self) -> Any:
+        """The sampler, if it took the process's seed. A resumed process may have another."""
+        source = self.sampler if self.batch_sampler is None else self.batch_sampler
+        while source is not None and not isinstance(source, SeedableRandomSampler):
+            source = getattr(source, "batch_sampler", getattr(source, "sampler", None))
+        return source
+
+    def _capture(self, *, stopping: bool) -> dict[str, Any]:
+        state, sampler = super()._capture(stopping=stopping), self._seedable()
+        return state if sampler is None else state | {"initial_seed": sampler.initial_seed}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if (sampler := self._seedable()) is not None:
+            sampler.initial_seed = state_dict.get("initial_seed", sampler.initial_seed)
+        super().load_state_dict(state_dict)
 
     def _world(self) -> tuple[int, int]:
         rank, size = super()._world()

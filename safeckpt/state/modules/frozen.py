@@ -1,10 +1,11 @@
 """``save_frozen=False``: frozen tensors that are still as built are recorded, not stored."""
 
 import json
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from safeckpt.errors import MismatchError, bullets
 from safeckpt.format.left_out import LeftOut
@@ -13,6 +14,14 @@ from safeckpt.state.modules.fit import place
 from safeckpt.state.modules.unwrap import Survey
 from safeckpt.state.selection import patterns_for
 from safeckpt.torch_private.modules import EXTRA_STATE
+
+_ALWAYS_STORED = WeakIdKeyDictionary()
+
+
+def always_store(parameters: Iterable[torch.Tensor]) -> None:
+    """Managers that are built from now on never leave these out: no script can rebuild them."""
+    for parameter in parameters:
+        _ALWAYS_STORED[parameter] = True
 
 
 class _Built(NamedTuple):
@@ -28,7 +37,9 @@ class Base:
         state = survey.state_dict()
         self._built: dict[str, _Built] = {}
         tied: dict[Hashable, _Built] = {}
-        for key in _owners(survey, state):
+        for key, owner in _owners(survey, state).items():
+            if survey.parameters[owner] in _ALWAYS_STORED:
+                continue
             tensor = state[key]
             identity = place(tensor) or key
             if identity not in tied and (part := measure(tensor)):

@@ -1,4 +1,4 @@
-"""docs/lightning.md: its code runs, and its table of what is exact is true."""
+"""docs/lightning-plugin.md: its code runs, and its table of what is exact is true."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import safeckpt
 from tests.integrations.lightning.modules import Regressor, dataset, fit, loader, same
 
-PAGE = Path(__file__).parents[3] / "docs" / "lightning.md"
+PAGE = Path(__file__).parents[3] / "docs" / "lightning-plugin.md"
 
 
 @pytest.fixture(scope="module")

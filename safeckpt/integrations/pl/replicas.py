@@ -5,34 +5,29 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from safeckpt.distributed.ranks import join
 from safeckpt.errors import MismatchError, bullets
 from safeckpt.format.encode import StateEncoder
 from safeckpt.format.writer import hash_all
+from safeckpt.integrations.pl.limits import is_a
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.storage.local import LocalStore
 
 Digests = dict[str, Any]
 
 
-class ReplicaCheck(Callback):
-    """Under DDP, fails a save on every rank if a parameter differs between the ranks."""
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+class ReplicaCheck:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy
-        replicated = isinstance(strategy, DDPStrategy) and not isinstance(
-            strategy, DeepSpeedStrategy
-        )
+        replicated = is_a(strategy, "DDPStrategy") and not is_a(strategy, "DeepSpeedStrategy")
         if replicated and not isinstance(strategy.save_checkpoint, _CheckedSave):
             # Not on_save_checkpoint, which is skipped for save_weights_only and is told no path.
             vars(strategy)["save_checkpoint"] = _CheckedSave(trainer, strategy.save_checkpoint)
 
 
 class _CheckedSave:
-    def __init__(self, trainer: Trainer, save: Callable[..., None]) -> None:
+    def __init__(self, trainer: Any, save: Callable[..., None]) -> None:
         self._trainer, self._save, self._group = trainer, save, join(None)
 
     def __call__(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:

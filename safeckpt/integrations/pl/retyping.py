@@ -9,11 +9,10 @@ import copy
 from collections import Counter, OrderedDict, defaultdict
 from typing import Any
 
-from lightning.fabric.utilities.data import AttributeDict
-
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, warn
 from safeckpt.format.forms import Form, Unfit
 from safeckpt.format.tree import MAX_DEPTH
+from safeckpt.imported import imported_types
 from safeckpt.state.omega import config_classes, literal_config, one_level
 
 Note = dict[str, Any]
@@ -47,7 +46,7 @@ def _plain(value: Any) -> tuple[str | None, Any]:
         return ("config class", value.__name__) if value in config_classes() else (None, value)
     if isinstance(value, config_classes()):
         return "config", one_level(value, strict=False)
-    if type(value) is AttributeDict:
+    if type(value) in _attribute_dicts():
         return "attributes", dict(value)
     form = Form.of(type(value))
     if form is None or form.is_customised or hasattr(value, "state_dict"):
@@ -58,6 +57,11 @@ def _plain(value: Any) -> tuple[str | None, Any]:
     if form.kind == "namedtuple":
         return form.kind, tuple(value)
     return (form.kind, value.value) if form.kind else (None, value)
+
+
+def _attribute_dicts() -> list[type]:
+    homes = ("lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
+    return [each for home in homes for each in imported_types(home, "AttributeDict")]
 
 
 def _refilled(mapping: Any, items: dict[Any, Any]) -> Any:
@@ -120,7 +124,8 @@ def _dict(value: Any) -> dict[Any, Any]:
 
 def _typed(value: Any, kind: str, module: str, name: str, hashed: bool) -> Any:
     if kind == "attributes":
-        return AttributeDict(_dict(value))
+        kinds = _attribute_dicts()
+        return next((each for each in kinds if each.__module__ == module), kinds[0])(_dict(value))
     if kind == "config" and type(value) in (dict, list, tuple):
         return literal_config(value)
     if kind == "config class":

@@ -1,0 +1,1 @@
+"""What serves both of Lightning's packages. It imports neither: each takes only its own bases."""

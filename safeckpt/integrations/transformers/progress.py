@@ -1,0 +1,161 @@
+"""The trainer's own state, as one of the manager's objects."""
+
+import dataclasses
+import json
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from transformers.trainer_callback import ExportableState
+
+from safeckpt.errors import bullets, warn
+from safeckpt.integrations.transformers.place import Place
+
+if TYPE_CHECKING:
+    from safeckpt.integrations.transformers.private import Internals
+
+#: Arguments that shape the run, beside those of the optimizer, which the manager compares.
+_SETTINGS = (
+    *("seed", "data_seed", "gradient_accumulation_steps", "dataloader_drop_last"),
+    *("train_sampling_strategy", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
+    *("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16"),
+)
+
+
+class Progress:
+    """Of the ``TrainerState`` and of callbacks' arguments, it holds what training has changed.
+
+    So a new ``save_steps`` or patience in the script takes effect, and one that a callback set
+    comes back.
+    """
+
+    def __init__(self, trainer: Any, internals: "Internals") -> None:
+        self._trainer, self._internals = trainer, internals
+        self._built_state = _plain(self._fields())
+        self._built_args = {
+            key: _plain(each.state().get("args", {})) for key, each in self._callbacks()
+        }
+        self.place = Place()
+        #: Marks from before the epoch's ``on_epoch_begin``.
+        self.top: dict[str, Any] = {}
+        #: What an epoch's end logs of its last step.
+        self.last_step: dict[str, Any] = {}
+        #: The last step at which the trainer asked for a ``checkpoint-N``.
+        self.exported: int | None = None
+        #: When the run would have started, had it never stopped.
+        self.started = time.time()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = _changed(self._fields(), self._built_state)
+        return {
+            "state": _text(state),  # as stock stores it, and quick for a long history
+            "callbacks": self.mark(),
+            "counters": self._internals.counters(),
+            "last_step": self.last_step,
+            "place": self.place._asdict(),
+            "top": self.top,
+            "exported": self.exported,
+            "seconds": time.time() - self.started,
+            "settings": self.settings(),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self._trainer.state).update(json.loads(saved["state"]))
+        self._set_callbacks(json.loads(saved["callbacks"]))
+        self._internals.set_counters(saved["counters"])
+        self.last_step, self.exported = saved["last_step"], saved["exported"]
+        self.place, self.top = Place(**saved["place"]), saved["top"]
+        self.started = time.time() - saved["seconds"]
+
+    def mark(self) -> str:
+        """The states of the callbacks."""
+        return _text({key: self._values(key, each.state()) for key, each in self._callbacks()})
+
+    def rewind(self, marked: str | None, epoch: int) -> None:
+        """To the top of that epoch, as far as its callbacks can see."""
+        self._trainer.state.epoch = float(epoch)
+        self._set_callbacks(json.loads(marked or "{}"))
+
+    def take_over(self, stock: Any) -> None:
+        """Go on from the ``TrainerState`` of a stock checkpoint."""
+        ours = ("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history")
+        best = ("best_metric", "best_global_step", "best_model_checkpoint")
+        vars(self._trainer.state).update({key: getattr(stock, key) for key in (*ours, *best)})
+        values, live = {}, dict(self._callbacks())
+        for name, states in stock.stateful_callbacks.items():
+            count = sum(type(each).__name__ == name for each in live.values())
+            # With several of one class, stock appends their states at each save.
+            newest = states[len(states) - count :] if isinstance(states, list) else [states]
+            for key, state in ((f"{name}.{at}", each) for at, each in enumerate(newest)):
+                values[key] = self._values(key, state)
+        self._set_callbacks(values)
+
+    def settings(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            **_plain({key: getattr(trainer.args, key, None) for key in _SETTINGS}),
+            "train_batch_size": trainer.state.train_batch_size,
+            "samples a step": trainer.get_total_train_batch_size(trainer.args),
+            "steps in all": self._built_state["max_steps"],
+        }
+
+    def compare(self, then: dict[str, Any], where: str) -> None:
+        if changed := {k: v for k, v in self.settings().items() if then.get(k, v) != v}:
+            lines = [f"{k}: {then[k]!r} in the checkpoint, {v!r} now" for k, v in changed.items()]
+            warn(
+                f"{where} was saved with other training arguments:\n{bullets(lines)}\nThe run "
+                "goes on from there with the new ones. For a new run, choose another output_dir."
+            )
+
+    def _fields(self) -> dict[str, Any]:
+        state = self._trainer.state
+        names = (field.name for field in dataclasses.fields(state))
+        return {name: getattr(state, name) for name in names if name != "stateful_callbacks"}
+
+    def _callbacks(self) -> list[tuple[str, Any]]:
+        found, counts = [], Counter[str]()
+        for each in self._trainer.callback_handler.callbacks:
+            if isinstance(each, ExportableState):
+                name = type(each).__name__
+                found.append((f"{name}.{counts[name]}", each))
+                counts[name] += 1
+        return found
+
+    def _values(self, key: str, state: dict[str, Any]) -> dict[str, Any]:
+        """The attributes to set on a callback that the script has just built."""
+        arguments = _changed(_plain(state.get("args", {})), self._built_args.get(key, {}))
+        return {**arguments, **state.get("attributes", {})}
+
+    def _set_callbacks(self, saved: dict[str, dict[str, Any]]) -> None:
+        """In place, since the script may hold them, and their order matters."""
+        for key, callback in self._callbacks():
+            values = self._built_args.get(key, {}) | saved.get(key, {})
+            for name, value in _changed(values, _all_values(callback)).items():
+                setattr(callback, name, value)
+            if _changed(values, _all_values(callback)):
+                warn(
+                    f"{type(callback).__name__} has not got its state back, so the resume may not "
+                    "be exact. In its state(), name each value as the attribute that holds it."
+                )
+
+
+def _all_values(callback: Any) -> Any:
+    state = callback.state()
+    return _plain({**state.get("args", {}), **state.get("attributes", {})})
+
+
+def _changed(now: dict[str, Any], then: dict[str, Any]) -> dict[str, Any]:
+    """Compared as text if they are not equal, since NaN never is."""
+
+    def is_same(a: Any, b: Any) -> bool:
+        return bool(a == b) or (type(a) is type(b) and bool(a and b) and _text(a) == _text(b))
+
+    return {k: v for k, v in now.items() if k not in then or not is_same(v, then[k])}
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+
+
+def _plain(value: Any) -> Any:
+    return json.loads(_text(value))

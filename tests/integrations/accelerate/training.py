@@ -1,0 +1,79 @@
+"""A loop under Accelerate, and the ways to stop it. An epoch has 7 batches."""
+
+import os
+import signal
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import safeckpt
+from safeckpt.integrations.accelerate import prepare
+from tests.distributed.training import rank, seed_all
+from tests.integrations.accelerate.loaders import make_accelerator
+from tests.integrations.data import READ, Points, Stream
+from tests.state.jobs import bits
+
+
+class Count:
+    value = 0
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def train(
+    folder, *, seed=0, stream=False, workers=0, accumulation=1, fault=None, warns=None, **config
+):
+    """``seed`` is that of the start, which a resume must replace."""
+    seed_all(seed + rank())
+    accelerator = make_accelerator(accumulation, **config)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+    loader = DataLoader(Stream() if stream else Points(), 4, not stream, num_workers=workers)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+    model, optimizer, loader, scheduler = prepare(accelerator, model, optimizer, loader, scheduler)
+    accelerator.register_for_checkpointing(count := Count())
+    objects, seen = {"accelerator": accelerator}, []
+    with (
+        pytest.warns(safeckpt.CheckpointWarning, match=warns)
+        if warns
+        else warnings.catch_warnings(),
+        safeckpt.CheckpointManager(
+            folder, model=model, optimizer=optimizer, loader=loader, objects=objects, save_every=1
+        ) as ckpt,
+    ):
+        ckpt.restore()
+        for _ in loader.epochs(3):
+            for x, y, index in loader:
+                if fault and fault[0] == ckpt.global_step:
+                    strike(*fault[1:])
+                with accelerator.accumulate(model):
+                    accelerator.backward(nn.functional.mse_loss(model(x), y))
+                    optimizer.step(), scheduler.step(), optimizer.zero_grad()
+                count.value += accelerator.sync_gradients
+                seen.append(accelerator.gather_for_metrics(index).tolist())
+                ckpt.step()
+    outcome = bits([dict(model.state_dict()), optimizer.state_dict(), count.value])
+    return SimpleNamespace(outcome=outcome, seen=seen, read=READ)
+
+
+def strike(name="SIGKILL", only=None):
+    if name == "fsync":
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    elif only in (None, rank()):
+        os.kill(os.getpid(), signal.Signals[name])
+
+
+def register_its_own_loader(folder):
+    loader = make_accelerator().prepare(DataLoader(Points(), 4))
+    with pytest.raises(
+        safeckpt.UnsupportedTypeError, match=r"integrations\.accelerate import prepare"
+    ):
+        safeckpt.CheckpointManager(folder, loader=loader)

@@ -1,0 +1,154 @@
+"""``SafeCheckpoint`` beside the rest of Lightning, which is the oracle."""
+
+import re
+from importlib import import_module
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.tuner import Tuner
+
+import safeckpt
+from safeckpt.integrations.lightning import SafeCheckpoint, load_from_checkpoint
+from safeckpt.integrations.pl import limits, private
+from tests.integrations.lightning.jobs import DATA, Regressor, outcome, trainer_for
+from tests.test_docs import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def steady(folder, *callbacks, resume=None, act=torch.nn.Tanh, **changes):
+    """A run with no randomness, which the stock trainer can be compared with."""
+    torch.manual_seed(0)
+    trainer = trainer_for(folder, *callbacks, **changes)
+    model = Regressor(dropout=0, act=act)
+    trainer.fit(model, DATA["plain"](), DATA["plain"](), ckpt_path=resume, weights_only=False)
+    return trainer
+
+
+def test_it_trains_and_logs_as_the_stock_trainer_and_model_checkpoints_files_stay_stock(tmp_path):
+    options = {"accumulate_grad_batches": 2, "val_check_interval": 3, "enable_checkpointing": True}
+    files = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=3)
+    ours = steady(tmp_path, SafeCheckpoint(tmp_path / "run"), files, **options)
+    stock = steady(tmp_path / "stock", **options)
+    assert ours.logger.rows == stock.logger.rows
+    assert outcome(ours)["weights"] == outcome(stock)["weights"]
+    assert [each.step for each in safeckpt.checkpoints(tmp_path / "run")] == [4, 8, 12]
+    assert steady(tmp_path, resume=tmp_path / "step=6.ckpt", **options).global_step > 6
+    assert "run" not in vars(ours.fit_loop)
+
+
+@pytest.mark.parametrize("every", [{"every_n_epochs": 1}, {"every_n_train_steps": 10}])
+def test_a_stock_file_is_taken_over_and_the_argument_can_stay(tmp_path, every):
+    files = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **every)
+    whole = outcome(steady(tmp_path, files, enable_checkpointing=True))["weights"]
+    file = tmp_path / f"step={every.get('every_n_train_steps', 7)}.ckpt"
+    crash = LambdaCallback(on_train_batch_start=lambda trainer, *_: 1 / (trainer.global_step - 16))
+    with pytest.raises(ZeroDivisionError):
+        steady(tmp_path, SafeCheckpoint(tmp_path / "run", save_every=1), crash, resume=file)
+    last = steady(tmp_path, SafeCheckpoint(tmp_path / "run"), resume=file)
+    assert (len(last.lightning_module.seen), outcome(last)["weights"]) == (5, whole)
+
+
+def test_the_best_is_kept_and_loads_for_inference(tmp_path):
+    safe = SafeCheckpoint(tmp_path / "run", keep_best=1, monitor="val", mode="max", save_every="1h")
+    rows = steady(tmp_path, safe, val_check_interval=3, act=torch.nn.ReLU).logger.rows
+    scores = [row["val"] for _, row in rows if "val" in row]
+    best, last = safeckpt.checkpoints(tmp_path / "run")
+    assert (len(scores), best.metrics["val"], last.step) == (6, max(scores), 21)
+    with pytest.warns(safeckpt.CheckpointWarning, match="lacks the hyperparameters act"):
+        load_from_checkpoint(Regressor, best)
+    module = load_from_checkpoint(Regressor, f"{tmp_path}/run@best", act=torch.nn.ReLU)
+    assert module.hparams.dropout == 0
+    assert trainer_for(tmp_path).validate(module, DATA["plain"]())[0]["val"] == max(scores)
+
+
+def test_the_older_package_has_the_callback_and_the_plugin(tmp_path):
+    import pytorch_lightning as old
+
+    ours = import_module("safeckpt.integrations.pytorch_lightning")
+
+    class Old(old.LightningModule):
+        def __init__(self, width):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, width))
+
+        def training_step(self, batch):
+            return self.net(batch[0]).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    def fit(root, steps):
+        torch.manual_seed(0)
+        options = {"package": old, "logger": False, "plugins": [ours.SafeCheckpointIO()]}
+        trainer = trainer_for(
+            tmp_path, ours.SafeCheckpoint(tmp_path / root), max_steps=steps, **options
+        )
+        trainer.fit(Old(3), DATA["augmented"]())
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return outcome(trainer)["weights"]
+
+    fit("parts", 9)
+    assert fit("parts", 12) == fit("whole", 12)
+    safeckpt.open_checkpoint(tmp_path / "last.ckpt").verify()
+    assert ours.load_from_checkpoint(Old, tmp_path / "last.ckpt").hparams.width == 3
+
+
+def test_the_tuner_and_a_fast_dev_run_save_nothing(tmp_path):
+    trainer, model = (
+        trainer_for(tmp_path, SafeCheckpoint(tmp_path / "run")),
+        Regressor(act=torch.nn.Tanh),
+    )
+    model.hparams.pop("act")
+    Tuner(trainer).lr_find(model, DATA["plain"](), num_training=4, update_attr=False)
+    steady(tmp_path, SafeCheckpoint(tmp_path / "run"), fast_dev_run=True)
+    assert safeckpt.checkpoints(tmp_path / "run") == []
+    trainer.fit(model, DATA["plain"]())
+    assert [each.step for each in safeckpt.checkpoints(tmp_path / "run")] == [7, 14, 21]
+
+
+class Replace(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.strategy.setup_optimizers(trainer)
+
+
+def test_what_may_not_resume_exactly_is_named(tmp_path, monkeypatch):
+    def warns(text, name, *callbacks, options=None, **changes):
+        with pytest.warns(safeckpt.CheckpointWarning) as caught:
+            steady(
+                tmp_path, SafeCheckpoint(tmp_path / name, **options or {}), *callbacks, **changes
+            )
+        assert any(text in str(each.message) for each in caught)
+
+    warns("were replaced", "a", Replace())
+    warns(
+        "gradient_clip_val: None in the checkpoint, 1 now", "a", gradient_clip_val=1, max_epochs=4
+    )
+    warns("StochasticWeightAveraging", "b", StochasticWeightAveraging(0.1))
+    warns("nearest name is 'val'", "c", options={"monitor": "vall", "mode": "min"})
+    monkeypatch.setattr(L.pytorch, "__version__", "2.9.0")
+    warns("not tested with Lightning 2.9.0", "d")
+    monkeypatch.setattr(private, "MEMBERS", ("fit_loop._gone",))
+    with pytest.raises(safeckpt.UnsupportedTypeError, match="_gone"):
+        warns("", "e")
+
+
+def test_what_cannot_be_stored_and_mistakes_are_refused_at_once(tmp_path):
+    trainer = trainer_for(tmp_path)
+    trainer._accelerator_connector.strategy = L.pytorch.strategies.FSDPStrategy()
+    with pytest.raises(safeckpt.UnsupportedTypeError, match="FSDP1"):
+        limits.check(trainer)
+    with pytest.raises(TypeError, match="'save_top_k'"):
+        SafeCheckpoint(tmp_path, save_top_k=1)
+    with pytest.raises(ValueError, match="keep_best=1 has no metric"):
+        SafeCheckpoint(tmp_path, keep_best=1)
+
+
+def test_one_file_has_the_private_members_and_the_extras_have_the_known_versions():
+    for file in (ROOT / "safeckpt/integrations/pl").glob("*.py"):
+        foreign = re.findall(r"(?<!self)\._[a-z]\w*", file.read_text())
+        assert file.name == "private.py" or not foreign, file
+    assert (ROOT / "pyproject.toml").read_text().count(f'lightning{limits.VERSIONS}"') == 2

@@ -1,0 +1,134 @@
+"""Real kills, and resumes in new processes."""
+
+import pytest
+
+import safeckpt
+from tests.integrations.support import KILLED, PREEMPTED, flip_a_bit
+
+VAL = {"val": "augmented", "val_check_interval": 3}
+#: The options, and the batches at whose start the job is killed, one after another.
+CASES = {
+    "augmented": ({}, [3, 7, 8]),
+    "workers, with accumulation": ({"data": "workers", "accumulate_grad_batches": 2}, [4, 7, 11]),
+    "persistent workers": (
+        {"data": "persistent", "val": "persistent", "num_sanity_val_steps": 0},
+        [9, 14],
+    ),
+    "our loader": ({"data": "ours", "limit_train_batches": 5}, [3, 5]),
+    "a stream": ({"data": "stream", "accumulate_grad_batches": 2}, [2, 6, 7, 13]),
+    "a capped stream": ({"data": "stream", "limit_train_batches": 4}, [2, 4]),
+    "max_steps": ({"max_steps": 12, "max_epochs": None}, [7, 9]),
+    "validation in mid-epoch, and a plateau": (
+        {**VAL, "hparams": {"schedule": "val"}},
+        [3, 6, 7, 13],
+    ),
+    "a plateau of the epoch's loss": ({"hparams": {"schedule": "loss_epoch"}}, [4, 12, 14]),
+    "an epoch's scheduler": ({"hparams": {"schedule": "epoch"}, "precision": "bf16-mixed"}, [6, 7]),
+    "early stopping": ({**VAL, "more": ["patience"]}, [4, 10]),
+    "averaged weights": ({**VAL, "more": ["average"]}, [4, 14]),
+    "unfreezing and more accumulation": ({"more": ["unfreeze", "accumulate"]}, [7, 11, 18]),
+    "hooks that draw and count": ({"module": "Restless"}, [3, 7, 9]),
+    "a GAN": ({"module": "Gan"}, [3, 7]),
+    "reloaded loaders": (
+        {"data": "growing", "reload_dataloaders_every_n_epochs": 2, "max_epochs": 5},
+        [3, 8, 12, 15, 23],
+    ),
+    "a data module with state": ({"data": "growing"}, [3, 8]),
+    **{
+        name: ({"data": name}, [2, 3, 4, 7, 13])
+        for name in ("cycling", "cycling streams", "max_size")
+    },
+    "min_size": ({"data": "min_size"}, [3, 7]),
+}
+
+
+@pytest.fixture(scope="module")
+def unbroken(fit, tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("unbroken"))
+
+
+def assert_ends_like(resumed, whole):
+    assert resumed.outcome == whole.outcome
+    assert 0 < len(resumed.seen) < len(whole.seen)
+    assert resumed.seen == whole.seen[-len(resumed.seen) :]
+    assert resumed.rows == whole.rows[-len(resumed.rows) :]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_killed_run_ends_like_one_that_was_not(fit, tmp_path, case):
+    options, batches = CASES[case]
+    whole = fit(tmp_path / "whole", **options, options={"save_every": 99})
+    for batch in batches:
+        fit(tmp_path, status=KILLED, fault=(batch,), **options)
+    assert_ends_like(fit(tmp_path, **options), whole)
+    assert fit(tmp_path, **options, warns="has finished").outcome == whole.outcome
+
+
+def test_an_iterable_of_the_users_own_is_read_again_with_a_warning(fit, tmp_path):
+    options = {"data": "own", "warns": "Own iterates in a way of its own"}
+    fit(tmp_path, status=KILLED, fault=(9,), **options)
+    assert_ends_like(fit(tmp_path, **options), fit(tmp_path / "whole", **options))
+
+
+def test_a_resume_reads_no_skipped_batch(fit, tmp_path, unbroken):
+    fit(tmp_path, status=KILLED, fault=(18,))
+    resumed = fit(tmp_path)
+    assert resumed.seen == unbroken.seen[18:]
+    assert resumed.read[4:] == [
+        index for batch in resumed.seen for index in batch
+    ]  # 4 are the fingerprint
+
+
+@pytest.mark.parametrize("batch", [6, 7])
+def test_sigterm_saves_and_exits_with_143_in_mid_accumulation_too(fit, tmp_path, batch):
+    options = {"data": "workers", "accumulate_grad_batches": 3, "options": {"save_every": "1h"}}
+    whole = fit(tmp_path / "whole", **options)
+    fit(tmp_path, status=PREEMPTED, fault=(batch, "SIGTERM"), **options)
+    assert_ends_like(resumed := fit(tmp_path, **options), whole)
+    assert resumed.seen == whole.seen[batch + 1 :]
+
+
+def test_a_kill_in_a_save_and_a_flipped_bit_each_cost_one_checkpoint(fit, tmp_path, unbroken):
+    fit(tmp_path, status=KILLED, fault=(10, "fsync"))
+    flip_a_bit(safeckpt.open_checkpoint(tmp_path / "run").path)
+    assert_ends_like(resumed := fit(tmp_path, warns="step-000000010"), unbroken)
+    assert resumed.seen == unbroken.seen[9:]
+
+
+def test_a_run_that_max_steps_stopped_goes_on_in_its_epoch(fit, tmp_path, unbroken):
+    fit(tmp_path, max_steps=10, options={"save_every": None})
+    assert [each.step for each in safeckpt.checkpoints(tmp_path / "run")] == [7, 10]
+    assert_ends_like(fit(tmp_path), unbroken)
+
+
+def test_two_ranks_resume_exactly_and_see_each_sample_once(fit, tmp_path):
+    options = {"ranks": 2, "accumulate_grad_batches": 2, "max_epochs": 6, **VAL}
+    whole = fit(tmp_path / "whole", **options)
+    fit(tmp_path, status=PREEMPTED, fault=(4, "SIGTERM", 1), **options)
+    fit(tmp_path, status=KILLED, fault=(19,), **options)
+    for resumed, before in zip(fit(tmp_path, **options), whole, strict=True):
+        assert_ends_like(resumed, before)
+    assert sorted(i for rank in whole for batch in rank.seen[:4] for i in batch) == list(range(28))
+
+
+def test_a_preempted_gan_on_two_ranks_has_the_same_bits_and_one_run_id(fit, tmp_path):
+    options = {"ranks": 2, "module": "Gan", "max_epochs": 5, "options": {"save_every": 8}}
+    whole = fit(tmp_path / "whole", **options)
+    fit(tmp_path, status=PREEMPTED, fault=(5, "SIGTERM"), tracked=True, **options)
+    for resumed, before in zip(fit(tmp_path, tracked=True, **options), whole, strict=True):
+        assert resumed.outcome | {"random": 0} == before.outcome | {"random": 0}
+    runs = [each.name.rpartition("-")[2] for each in tmp_path.glob("wandb/offline-run-*")]
+    assert len(runs) == 2 and set(runs) == {(tmp_path / "run/wandb-run-id").read_text().strip()}
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_fabrics_model_optimizer_and_loader_resume(fit, tmp_path, ranks):
+    whole = fit(tmp_path / "whole", job="under_fabric", ranks=ranks)
+    fit(
+        tmp_path / "run",
+        job="under_fabric",
+        ranks=ranks,
+        stop=1 + 7 * (not ranks),
+        status=PREEMPTED,
+    )
+    assert fit(tmp_path / "run", job="under_fabric", ranks=ranks) == whole
