@@ -45,6 +45,10 @@ def tmpfs(options):
     against("durable save, tmpfs", saves, "torch.save", 0.6)
     against("durable save, tmpfs", saves, "DCP", 1)
     against("verified restore, tmpfs", loads, "torch.load", 0.7)
+    against("durable save, tmpfs", saves, "torch_checkpointing", 0.6)
+    against("verified restore, tmpfs", loads, "torch_checkpointing", 0.3)
+    limited = ratios(loads.pop("a limit of a tenth"), loads.pop("no limit"))
+    target("a restore under a limit of a tenth, over one that holds all", limited, 1.5)
     against("stall of a background save", stalls, "dcp.async_save", 0.5)
     against("stall of a background save", stalls, "plain copy", 1.2)
     target("extra MiB in a blocking save", [max(saves["safeckpt"].megabytes)], 256)
@@ -62,6 +66,9 @@ def disk(options):
     loads = report("GPT-2, disk: restore", races.restore(big, scratch(options.disk), rounds))
     against("durable save, disk", saves, "write and fsync", 1.15)
     against("verified restore, disk with a warm cache", loads, "torch.load", 0.7)
+    report(
+        "GPT-2, disk, cold cache: restore", races.restore(big, scratch(options.disk), rounds, True)
+    )
 
 
 def small(options):

@@ -15,6 +15,7 @@ import tempfile
 import time
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -24,8 +25,11 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import safeckpt
+from benchmarks import workloads
 from benchmarks.measure import table
+from safeckpt.distributed.divide import _dealt
 from safeckpt.distributed.group import Group, first
+from safeckpt.distributed.tiers import peers
 from safeckpt.format import stored
 from safeckpt.storage.root import rank_file
 
@@ -103,11 +107,35 @@ def on_rank(rank, pipes, root, options):
     print(f"\nThe manifest has {manifest / 1e3:.0f} kB, and each rank's table {own / 1e3:.0f} kB.")
 
 
+def replicas(ranks):
+    """For GPT-2 with AdamW under DDP, from the code that deals tensors and connects ranks."""
+    with torch.device("meta"), mock.patch.object(workloads, "DEVICE", "meta"):
+        sizes = [each.nbytes for each in workloads._transformer(768).parameters()]
+    payloads = [
+        SimpleNamespace(name=f"{k}/{at}", size=n) for k in "wmv" for at, n in enumerate(sizes)
+    ]
+    rows = []
+    for size in (8, 64, ranks):
+        shares = [_dealt(payloads, rank, range(size)) for rank in range(size)]
+        files = sum(len({each.name[0] == "w" for each in share}) for share in shares)
+        rows.append(
+            [size, sum(map(bool, shares)), files, 2 * max(peers(r, size) for r in range(size))]
+        )
+    header = [
+        "ranks",
+        "that write",
+        "groups of files that each restores from",
+        "most sockets of a rank",
+    ]
+    table("Replicas", header, rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--tensors", type=int, default=2000)
     options = parser.parse_args()
+    replicas(options.ranks)
     with tempfile.TemporaryDirectory(prefix="bench-") as directory:
         pipes = torch.multiprocessing.Pipe()
         torch.multiprocessing.spawn(on_rank, (pipes, Path(directory), options), 2)

@@ -10,6 +10,9 @@ import fsspec
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+import torch_checkpointing as meta
+from torch_checkpointing.config import SyncCheckpointSaverConfig
+from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 import safeckpt
 from benchmarks.measure import Contender, race
@@ -33,6 +36,19 @@ def _dcp_writer(path):
     return dcp.FileSystemWriter(path, thread_count=2)
 
 
+def _metas():
+    storage = LocalFileSystemStorageConfig(use_direct_io=False)
+    return meta.CheckpointManager.Config(
+        save=SyncCheckpointSaverConfig(), storage_config=storage
+    ).build()
+
+
+def _drop_cache(home):
+    for path in filter(Path.is_file, home.rglob("*")):
+        with open(path) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _savers(workload, home):
     ours = manager(workload, home / "ours")
     return {
@@ -40,6 +56,7 @@ def _savers(workload, home):
         "torch.save": lambda: torch.save(workload.state(), home / "torch"),
         "safetensors": lambda: safetensors.torch.save_file(workload.flat(), home / "safetensors"),
         "DCP": lambda: dcp.save(workload.state(), storage_writer=_dcp_writer(home / "dcp")),
+        "torch_checkpointing": lambda: _metas().save(str(home / "meta"), workload.state()),
     }
 
 
@@ -59,7 +76,10 @@ def save(workload, home, rounds):
     )
 
 
-def restore(workload, home, rounds):
+def restore(workload, home, rounds, is_cold=False):
+    def with_metas():
+        workload.load(_metas().load(str(home / "meta"), into=workload.state()))
+
     def with_dcp():
         state = workload.state()
         dcp.load(state, checkpoint_id=home / "dcp")
@@ -71,14 +91,19 @@ def restore(workload, home, rounds):
 
     for run in _savers(workload, home).values():
         run()
+    ours, size = manager(workload, home / "ours"), sum(t.nbytes for t in workload.flat().values())
     loaders = {
-        "safeckpt": manager(workload, home / "ours").restore,
+        "safeckpt": ours.restore,
+        "no limit": lambda: ours.restore(memory_limit=2 * size + 2**20),
+        "a limit of a tenth": lambda: ours.restore(memory_limit=max(size // 10, 2**20)),
         "torch.load": lambda: workload.load(torch.load(home / "torch")),
         "safetensors": with_safetensors,
         "DCP": with_dcp,
+        "torch_checkpointing": with_metas,
     }
+    after = (lambda: _drop_cache(home)) if is_cold else object
     try:
-        return race({name: Contender(run) for name, run in loaders.items()}, rounds)
+        return race({name: Contender(run, after) for name, run in loaders.items()}, rounds)
     finally:
         _clear(home)
 

@@ -10,7 +10,7 @@ from torch import nn
 from safeckpt import devices
 from safeckpt.catalog import read_from
 from safeckpt.checkpoint import Checkpoint
-from safeckpt.engine.arguments import skipped_names
+from safeckpt.engine.arguments import byte_count, skipped_names
 from safeckpt.format import single
 from safeckpt.format.courier import reading_devices_here
 from safeckpt.format.dcp import read_whole
@@ -131,6 +131,7 @@ def load_weights(
     strict: bool = True,
     skip: str | Iterable[str] = (),
     rename: Mapping[str, str] | None = None,
+    memory_limit: int | str | None = None,
     storage_options: Options = None,
 ) -> IncompatibleKeys:
     """Load one model's weights from a root, a checkpoint, a file, a folder or a dict.
@@ -142,8 +143,12 @@ def load_weights(
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_weights takes a module first, not a {type(model).__name__}.")
     skipped, renaming = skipped_names(skip), Renaming(rename)
+    limit = byte_count("memory_limit", memory_limit)
     fitting = with_weights(
-        source, name, storage_options, lambda found: Fitting(model, found, name, skipped, renaming)
+        source,
+        name,
+        storage_options,
+        lambda found: Fitting(model, found, name, skipped, renaming, limit),
     )
     return fitting.apply(strict=strict)
 

@@ -77,6 +77,7 @@ class CheckpointManager:
         incremental: bool = False,
         allow_nonfinite: bool = False,
         save_frozen: bool = True,
+        per_rank: str | Iterable[str] = (),
         signals: str | int | Iterable[str | int] | None = "auto",
         storage_options: Options = None,
         process_group: Any = None,
@@ -111,6 +112,7 @@ class CheckpointManager:
             incremental=incremental,
             allow_nonfinite=allow_nonfinite,
             save_frozen=save_frozen,
+            per_rank=arguments.skipped_names(per_rank, "per_rank"),
             storage_options=storage_options,
             process_group=process_group,
             progress=progress,
@@ -159,6 +161,7 @@ class CheckpointManager:
         skip: str | Iterable[str] = (),
         rename: Mapping[str, str] | None = None,
         new_hyperparameters: bool = False,
+        memory_limit: int | str | None = None,
     ) -> Checkpoint | None:
         """Restore everything in place. None only for the latest of a root that has none.
 
@@ -173,7 +176,11 @@ class CheckpointManager:
         if hooks.observer:
             which = hooks.observer.before_restore(self, which)
         reading = self._checkpointer.read(
-            which, skip=skip, rename=rename, new_hyperparameters=new_hyperparameters
+            which,
+            skip=skip,
+            rename=rename,
+            new_hyperparameters=new_hyperparameters,
+            memory_limit=memory_limit,
         )
         checkpoint = reading.checkpoint if reading else None
         with uninterrupted():

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import shutil
 import signal
 import statistics
 import sys
@@ -62,6 +63,8 @@ def cost(scratch):
         """For stock and for safeckpt, the times from each batch to the next."""
         order = [False, True] if next(turns) % 2 else [True, False]
         found = {safe: in_a_process(name, Job(scratch(), safe, **options))[0] for safe in order}
+        for each in scratch().parent.iterdir():
+            shutil.rmtree(each)
         return [np.diff(found[safe][1]) for safe in (False, True)]
 
     def save(times):  # the second, in mid-epoch

@@ -20,6 +20,7 @@ from safeckpt.progress import progress_bar
 from safeckpt.state.selection import prefixes_of
 from safeckpt.storage.base import join, split
 from safeckpt.storage.root import in_pieces
+from safeckpt.weights.sources import refuse_local
 
 SHARD_BYTES = 5 * 10**9
 
@@ -27,6 +28,7 @@ SHARD_BYTES = 5 * 10**9
 def weights_of(contents: Contents, name: str | None, dtype: torch.dtype | None) -> dict[str, Any]:
     state = contents.part(name)
     if contents.checkpoint:
+        refuse_local(contents.checkpoint, contents.model(name))
         owners = list(prefixes_of(name or ""))
         chosen = [key for key, value in contents.tree.items() if value is state or key in owners]
         warn_of_left_out(View(contents.checkpoint), chosen)

@@ -111,7 +111,7 @@ class Link:
             raise MismatchError("The manager was closed while it was saving.")
         return self._held[0]
 
-    def start_maximum(self, values: torch.Tensor) -> None:
+    def start_maximum(self, values: torch.Tensor, what: str) -> None:
         self._under_way = self._gloo().allreduce(values, dist.ReduceOp.MAX)
 
     def wait(self, what: str) -> None:
@@ -122,8 +122,7 @@ class Link:
                 with contextlib.suppress(RuntimeError):
                     work.wait(_SLICE)
         except BaseException:  # else a later call of another rank would pair up with this one
-            for gloo in self._held:
-                _sever(gloo)
+            self.sever()
             raise
         with self._attending(what):
             work.wait()
@@ -146,6 +145,10 @@ class Link:
         self._under_way = self._gloo().broadcast(_tensor(buffer), 0)
         self.wait(what)
         return buffer
+
+    def sever(self) -> None:
+        for gloo in self._held:
+            _sever(gloo)
 
     def close(self) -> None:
         if self._under_way is not None:

@@ -18,11 +18,13 @@ import torch.distributed as dist
 
 from safeckpt.distributed.group import Group, Pulse, first
 from safeckpt.distributed.link import REMEDY, Link, within
+from safeckpt.distributed.tiers import Tiers, connect
 from safeckpt.errors import CorruptCheckpointError, MismatchError
 from safeckpt.torch_private.groups import store_of, timeout_of
 
 T = TypeVar("T")
 R = TypeVar("R")
+_Link = Link | Tiers
 
 _STEP = "step()"
 _RANK_BITS = 24
@@ -56,15 +58,15 @@ class Ranks(Group):
         self._store = within(store_of(group), f"safeckpt/{_code(str(self.ranks))}")
         self._timeout = timeout_of(group)
         # Two, since a background save talks while the training thread sends pulses.
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, _Link] = {}
         self._thread = threading.local()
         self._pending: torch.Tensor | None = None
         #: The steps from one pulse to the next, those since the last one, and its time.
         self._stride, self._steps, self._sent = 1, 0, time.monotonic()
 
-    def _link(self, what: str, role: str = "foreground") -> Link:
+    def _link(self, what: str, role: str = "foreground") -> _Link:
         if role not in self._links:
-            self._links[role] = Link(what, self._store, self.rank, self.size, self._timeout)
+            self._links[role] = connect(what, self._store, self.rank, self.size, self._timeout)
         return self._links[role]
 
     def in_background(self, work: Callable[[], T]) -> Callable[[], T]:
@@ -135,21 +137,21 @@ class Ranks(Group):
         self._stride = max(1, min(2 * stride, _MOST_STEPS, _PULSE_MS // max(pace, 1)))
         return Pulse(*values)
 
-    def _open(self, what: str, values: Sequence[int]) -> tuple[Link, list[int]]:
+    def _open(self, what: str, values: Sequence[int]) -> tuple[_Link, list[int]]:
         """Wait until every rank is in this call. Gives the largest of each value."""
-        link: Link | None = getattr(self._thread, "link", None)
+        link: _Link | None = getattr(self._thread, "link", None)
         if link is None:
             self._settle()
             self._steps, self._stride, link = 0, 1, self._link(what)
         return link, self._finish(link, what, self._start(link, what, values))
 
-    def _start(self, link: Link, what: str, values: Sequence[int]) -> torch.Tensor:
+    def _start(self, link: _Link, what: str, values: Sequence[int]) -> torch.Tensor:
         call = _code(what) << _RANK_BITS | self.rank
         opening = torch.tensor([call, -call, *values, 0, 0, 0][:6], device="cpu")
-        link.start_maximum(opening)
+        link.start_maximum(opening, what)
         return opening
 
-    def _finish(self, link: Link, what: str, opening: torch.Tensor) -> list[int]:
+    def _finish(self, link: _Link, what: str, opening: torch.Tensor) -> list[int]:
         link.wait(what)
         highest, lowest, *values = opening.tolist()
         for call in (highest, -lowest):

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
 from safeckpt import hooks
 from safeckpt.storage import Location, Options, same_place
 from safeckpt.storage.root import Root
@@ -49,10 +51,24 @@ def step_number(step: Any) -> int:
     return number
 
 
-def skipped_names(skip: str | Iterable[str] | None) -> list[str]:
+def skipped_names(skip: str | Iterable[str] | None, argument: str = "skip") -> list[str]:
     if skip is not None and not isinstance(skip, Iterable):
-        raise TypeError(f'skip is {skip!r}. Pass names, such as ["optimizer", "rng"].')
+        raise TypeError(f'{argument} is {skip!r}. Pass names, such as ["model.head"].')
     return [skip] if isinstance(skip, str) else list(skip or ())
+
+
+def byte_count(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    try:
+        count = 0 if isinstance(value, bool) else int(TypeAdapter(ByteSize).validate_python(value))
+    except ValidationError:
+        count = 0
+    if count < 1 << 20:
+        raise ValueError(
+            f'{name} is {value!r}. Pass bytes or a size such as "2GB", of 1MiB or more.'
+        )
+    return count
 
 
 def background_mode(background: object) -> bool | Literal["overlap"]:

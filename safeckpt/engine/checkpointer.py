@@ -8,7 +8,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, NamedTuple, cast
@@ -41,6 +41,7 @@ from safeckpt.progress import human_size
 from safeckpt.state.config import Config
 from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.optim.optimizer import OptimizerAdapter
+from safeckpt.state.parts import held_elsewhere
 from safeckpt.state.registry import Registry
 from safeckpt.state.restore import Restore
 from safeckpt.state.selection import Renaming
@@ -86,6 +87,7 @@ class Checkpointer:
         incremental: bool = False,
         allow_nonfinite: bool = False,
         save_frozen: bool = True,
+        per_rank: Collection[str] = (),
         storage_options: Options = None,
         process_group: Any = None,
         progress: bool | None = None,
@@ -97,13 +99,16 @@ class Checkpointer:
         self._config_tree = TreeEncoder().encode(self._config.data, "config")
         group = self.group = join(process_group)
         self.registry = group.everywhere(
-            "construction", lambda: Registry(objects, group.ranks, save_frozen=save_frozen)
+            "construction",
+            lambda: Registry(objects, group.ranks, save_frozen=save_frozen, per_rank=per_rank),
         )
+        self.registry.check_per_rank(partial(group.agree, "construction"))
         self.registry.review_frozen(partial(group.agree, "construction"), just_built=True)
         #: The run's step count. It is saved and restored.
         self.step = 0
         me = weakref.ref(self)  # a loader may outlive this, and must not keep its lock
         self.registry.attach_loaders((group.rank, group.size), lambda: getattr(me(), "step", 0))
+        self.root.deletes_later = group.size > 1  # or all would wait for rank 0
         self.writer = Writer(self.root, retention or Retention(), far)
         self.saver = Saver(self.writer, group, incremental, allow_nonfinite, progress)
         self.background: Background[Checkpoint | Literal[False]] = Background()
@@ -122,10 +127,11 @@ class Checkpointer:
         skip: Any = (),
         rename: Any = None,
         new_hyperparameters: bool = False,
+        memory_limit: Any = None,
     ) -> Reading | None:
         """Changes no live object. None only for the latest of a root that has none."""
         group, writer, skipped = self.group, self.writer, arguments.skipped_names(skip)
-        renaming = Renaming(rename)
+        renaming, limit = Renaming(rename), arguments.byte_count("memory_limit", memory_limit)
 
         @collector_paused()
         def prepare(stored: Stored) -> Restore:
@@ -139,9 +145,13 @@ class Checkpointer:
                 renaming=renaming,
                 new_hyperparameters=new_hyperparameters,
                 progress=self._progress if group.rank == 0 else False,
+                elsewhere=elsewhere,
+                memory_limit=limit,
+                is_near=self.root.store.reads_are_cheap and stored.source is self.root.store,
             )
 
         group.everywhere("restore()", self.registry.before_restore)
+        elsewhere = held_elsewhere(self.registry, partial(group.agree, "restore()"))
         request = parse_which(which)
         is_here = request is not None or isinstance(which, Chosen)
         source = self.root if is_here else self._elsewhere(which)
@@ -176,7 +186,9 @@ class Checkpointer:
         try:
             self.group.everywhere("restore()", reading.restore.apply)
         except Exception:  # it says what was changed
-            self.half_restored = earlier
+            with contextlib.suppress(MismatchError):  # a rank has gone
+                if not self.group.agree("restore()", lambda: reading.restore.is_torn, any):
+                    self.half_restored = earlier
             raise
         if reading.is_own:
             self.writer.restored(reading.stored)
@@ -256,6 +268,7 @@ class Checkpointer:
             self._history.check_setup(snapshot, [each.name for each in loaders if idle])
             return snapshot, facts
 
+        self.registry.settle_dealt(partial(self.group.agree, "save()"))
         snapshot, facts = self.group.everywhere("save()", capture)
         if self.registry.review_frozen(partial(self.group.agree, "save()")):
             snapshot = self.group.everywhere("save()", lambda: self.snapshot(stopping=stopping))

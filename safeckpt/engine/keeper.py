@@ -58,6 +58,8 @@ class Keeper:
 
     def prepare(self) -> list[Name]:
         """Before a save. Returns the committed checkpoints."""
+        if self.root.finish_deleting():
+            self.catalog.ignored.clear()  # so that what they left is swept
         committed, others = self.survey()
         self._check_newcomer(committed)
         self._check_losses(committed)
@@ -176,7 +178,7 @@ class Keeper:
         self._sweep([name for name in others if name[:2] <= self.identity])
         if self.plan(committed).expired and self._has_sound_latest(committed):
             self._expire(self.plan(committed))
-        return self._deletions > before
+        return self.root.finish_deleting() or self._deletions > before
 
     def _has_sound_latest(self, committed: list[Name]) -> bool:
         """Only a checkpoint that is known to be good may push others out."""

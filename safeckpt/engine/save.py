@@ -109,6 +109,8 @@ class Saver:
                 step=step, size=size, world_size=group.size, **facts, **writer.facts
             )
             summary.format_version = max(report.format_version for report in reports)
+            if share.body.get("unions") or share.body.get("local"):
+                summary.format_version = max(summary.format_version, 2)
             manifest = dump_manifest(summary, _body(snapshot, share, reports))
             known, committing = (summary, len(manifest)), True
             writer.keeper.commit(
@@ -199,12 +201,6 @@ def _body(snapshot: Snapshot, share: Share, reports: list[_Written]) -> Body:
             chunks = tuple(chunk._replace(file=chunk.file + len(files)) for chunk in entry.chunks)
             tensors[name] = entry._replace(chunks=chunks)
         files += report.files
-    return Body.model_construct(
-        objects=snapshot.objects,
-        files=files,
-        tensors=tensors,
-        ranks=[report.own_table for report in reports if report.own_table],
-        per_rank=share.per_rank,
-        meshes=share.meshes,
-        sharded=share.sharded,
-    )
+    ranks = [report.own_table for report in reports if report.own_table]
+    fields = {"objects": snapshot.objects, "files": files, "tensors": tensors, "ranks": ranks}
+    return Body.model_construct(None, **fields | share.body)

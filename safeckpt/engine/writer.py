@@ -164,6 +164,7 @@ class Writer:
     def release(self) -> None:
         if self.mirror:
             self.mirror.stop()
+        self.root.finish_deleting()
         with uninterrupted():
             self._lock = None
 

@@ -127,6 +127,12 @@ class Body(Table):
     per_rank: list[StrictStr] = []  # the objects that differ between ranks
     meshes: list[Mesh] = []
     sharded: dict[str, Sharded] = {}
+    #: The objects that are here the union of the ranks' parts. Each rank's table has its own.
+    unions: list[StrictStr] = []
+    #: Those of them that are optimizers whose ranks hold the same parameters.
+    dealt: list[StrictStr] = []
+    #: The dotted names of the parameters that are meant to differ between the ranks.
+    local: list[StrictStr] = []
 
     @model_validator(mode="after")
     def _shards_have_writers(self) -> "Body":

@@ -19,6 +19,7 @@ from safeckpt.format.manifest import (
 )
 from safeckpt.format.reader import DataFile, Read, check_files, present, read_all
 from safeckpt.format.tree import BOX, SHAPE, TreeDecoder, references, whole_name
+from safeckpt.format.unions import joined
 from safeckpt.storage.base import Source, join
 from safeckpt.storage.root import MANIFEST, rank_file
 from safeckpt.threads import parallel_map
@@ -164,12 +165,23 @@ class View:
     def __init__(self, stored: Stored, rank: int = 0) -> None:
         self.stored = stored
         self._shared = stored.shared
-        self._own = stored.rank(rank) if rank else self._shared
+        self._own = stored.rank(rank) if rank or stored.body.unions else self._shared
         self._sharded = stored.body.sharded
         self.objects: dict[str, StoredObject] = {
             **self._shared.table.objects,
             **self._own.table.objects,
         }
+        #: Of the objects that are unions, what this rank held.
+        self.parts = {
+            name: self.objects[name] for name in stored.body.unions if name in self.objects
+        }
+        try:
+            for name, own in self.parts.items() if rank else ():
+                self.objects[name] = joined(own, [stored.body.objects[name]])
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise CorruptCheckpointError(f"{stored.location} has malformed parts.") from None
+        if not rank:
+            self.objects |= stored.body.objects
 
     def array(self, name: str) -> Array:
         found = self._sharded.get(name) or self._unsharded(name).entry

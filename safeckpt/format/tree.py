@@ -231,6 +231,25 @@ def references(node: Any, tag: str = "tensor") -> list[str]:
     return list(names)
 
 
+def tensor_nodes(node: Any) -> dict[str, list[dict[str, Any]]]:
+    """By array, each use of it: the content of its ``torch.Tensor``, or a dict with its tag."""
+    found: dict[str, list[dict[str, Any]]] = {}
+    waiting = [node]
+    while waiting:
+        node = waiting.pop()
+        if type(node) is list:
+            waiting += node
+        elif type(node) is dict:
+            content = node.get("torch.Tensor", {"data": node})
+            data = content.get("data") if type(content) is dict else None
+            if type(data) is dict and type(name := data.get("tensor")) is str:
+                found.setdefault(name, []).append(content)
+                waiting += (value for key, value in content.items() if key != "data")
+            else:
+                waiting += node.values()
+    return found
+
+
 def whole_name(instance: Any) -> str:
     """What a tensor that is stored as an instance goes by, as a plain one by its array's name."""
     return f"{instance['kind']} of {references(instance['parts'])[:1]}"

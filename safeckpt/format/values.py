@@ -27,11 +27,14 @@ def decoder_for(
     targets: Mapping[str, Target],
     progress: bool | None,
     classes: Classes = "needed",
+    stand_ins: Mapping[str, torch.Tensor] = {},
 ) -> StateDecoder:
     """Read the tensors of some trees, and no others. The result decodes those trees."""
     boxes = {name: target.box for name, target in targets.items() if target.box}
-    arrays = fetch(view, references(list(nodes)), boxes, progress)
+    names = [name for name in references(list(nodes)) if name not in stand_ins]
+    arrays = fetch(view, names, boxes, progress) | dict(stand_ins)
     distribute = {name: target.distribute for name, target in targets.items()}
+    distribute |= dict.fromkeys(stand_ins, lambda tensor: tensor)
     return StateDecoder(view.stored.location, arrays, distribute, classes)
 
 
@@ -45,6 +48,10 @@ def read_objects(
         )
     names = view.with_members(view.objects if name is None else [name])
     warn_of_left_out(view, names)
+    if local := [
+        k for k in view.stored.body.local if any(f"{k}.".startswith(f"{n}.") for n in names)
+    ]:
+        warn(f"The ranks of {view.stored.location} differ in {local[0]}. This is one rank's value.")
     if lost := [each for each in view.stored.summary.slimmed if each in names]:
         warn(f"{view.stored.location} was slimmed by keep_full, so {lost[0]} has lost its state.")
     nodes = {each: view.objects[each].state for each in names}

@@ -39,6 +39,8 @@ class Captured:
     packed: set[int] = field(default_factory=set)
     #: Higher if a release that reads only older versions would misread this state.
     format_version: int = 1
+    #: The ranks on which a wrapper around all of it keeps it the same.
+    peers: list[int] | None = None
 
 
 @dataclass
@@ -70,6 +72,10 @@ class Restoring:
     #: The objects that differed between the ranks that saved.
     per_rank: frozenset[str] = frozenset()
     resized: bool = False  # the number of ranks has changed
+    #: The optimizers whose state was dealt over the ranks, and is now here whole.
+    dealt: set[str] = field(default_factory=set)
+    #: Moves the tensors in a value that was decoded on the CPU to where they were saved from.
+    to_saved_devices: Callable[[Any], Any] = lambda value: value
     skipped: frozenset[str] = frozenset()
     selection: Selection = field(default_factory=Selection)
     is_renaming: bool = False
@@ -131,6 +137,13 @@ class Adapter(ABC, Generic[T]):
         """Pairs of a stored array and the live tensor whose shards it must take."""
         live = self.capture()
         yield from paired([outline.state, outline.notes], [live.state, live.notes])
+
+    def homes(self, outline: Saved, selection: Selection) -> Iterator[tuple[Any, Any, bool]]:
+        """Stored arrays that may be read straight into memory that stays live.
+
+        Each comes with the tensor to fill, or with False and the parameter whose state it is.
+        """
+        return iter(())
 
     def mark(self) -> Any:
         """A small copy of the state at the start of an epoch, to be stored; None for no copy."""

@@ -22,6 +22,7 @@ from safeckpt.state.objects.stateful import ScalerAdapter, StatefulAdapter, Stat
 from safeckpt.state.objects.tensor import TensorAdapter
 from safeckpt.state.optim.lr_scheduler import SchedulerAdapter
 from safeckpt.state.optim.optimizer import OptimizerAdapter
+from safeckpt.state.optim.zero import ZeroAdapter
 
 BY_TYPE: list[tuple[Any, type[Adapter[Any]]]] = [
     (torch.nn.Module, ModuleAdapter),
@@ -48,10 +49,7 @@ _PROXIES = (
 
 def _adapter_type(name: str, value: Any) -> type[Adapter[Any]] | None:
     if isinstance(value, imported_types("torch.distributed.optim", "ZeroRedundancyOptimizer")):
-        raise UnsupportedTypeError(
-            f"{name} is a ZeroRedundancyOptimizer, whose shards cannot be stored correctly. "
-            "Use a plain optimizer under DDP, or shard with FSDP2."
-        )
+        return ZeroAdapter
     accelerate.refuse_own_loader(name, value)
     if accelerate.is_accelerator(value):
         return accelerate.AcceleratorAdapter

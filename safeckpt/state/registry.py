@@ -1,7 +1,7 @@
 """The objects of one manager: the order in which they are handled, and an epoch's replay."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +22,7 @@ from safeckpt.state.objects.container import ContainerAdapter, ExtraAdapter
 from safeckpt.state.objects.generators import GlobalRandomAdapter
 from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.optim.optimizer import OptimizerAdapter
+from safeckpt.state.selection import Selection
 
 A = TypeVar("A", bound=Adapter[Any])
 
@@ -42,10 +43,15 @@ def _turn(kind: str) -> int:
 
 class Registry:
     def __init__(
-        self, objects: Mapping[str, Any], ranks: list[int] | None, *, save_frozen: bool = True
+        self,
+        objects: Mapping[str, Any],
+        ranks: list[int] | None,
+        *,
+        save_frozen: bool = True,
+        per_rank: Collection[str] = (),
     ) -> None:
         """``ranks`` are the global ranks that save together, or None for this process alone."""
-        self.ranks = ranks
+        self.ranks, self.per_rank = ranks, per_rank
         self.gradients = Gradients()
         me = weakref.proxy(self)  # no cycle, so that a dropped manager frees its objects at once
         shared = Shared(self.gradients, lambda: me._parameters(), lambda: me._tensors(), ranks)
@@ -87,6 +93,32 @@ class Registry:
 
     def _parameters(self) -> dict[str, torch.Tensor]:
         return {k: v for adapter in self.adapters.values() for k, v in adapter.parameters()}
+
+    def local_parameters(self) -> frozenset[str]:
+        """Those that ``per_rank`` names."""
+        return self._select(self.per_rank).skipped if self.per_rank else frozenset()
+
+    def _select(self, patterns: Collection[str]) -> Selection:
+        return Selection(patterns, {name: id(each) for name, each in self._parameters().items()})
+
+    def check_per_rank(self, agree: Agree) -> None:
+        def judge(ranks: list[list[str]]) -> None:
+            if unknown := set(ranks[0]).intersection(*ranks):
+                raise ValueError(
+                    f"per_rank has {min(unknown)!r}, which matches no parameter on any rank. Give "
+                    f"dotted names or globs, as for {next(iter(self._parameters()), 'model.head')}."
+                )
+
+        if self.per_rank:
+            agree(
+                lambda: [k for k, v in self._select(self.per_rank).matches.items() if not v], judge
+            )
+
+    def settle_dealt(self, agree: Agree) -> None:
+        """On every rank: forget the optimizer state that some rank has taken since a restore."""
+        for adapter in self.of(OptimizerAdapter):
+            if adapter.is_dealing:
+                adapter.forget(agree(adapter.taken, lambda ranks: set().union(*ranks)))
 
     def _optimized(self) -> set[int]:
         groups = [g for each in self.of(OptimizerAdapter) for g in each.target.param_groups]

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import logging
 import operator
+import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -17,18 +19,21 @@ from safeckpt.format.stored import Stored, View
 from safeckpt.format.tree import children
 from safeckpt.format.values import Target, decoder_for, exists
 from safeckpt.interrupts import uninterrupted
-from safeckpt.state import dtensor
+from safeckpt.state import dtensor, parts
 from safeckpt.state.base import Action, Adapter, Restoring, Saved
 from safeckpt.state.checksum import Agree
 from safeckpt.state.config import Config
+from safeckpt.state.filling import Filling, limit_for
 from safeckpt.state.modules import frozen
 from safeckpt.state.modules.adapter import ModuleAdapter
 from safeckpt.state.registry import RESERVED, Registry
 from safeckpt.state.remedy import Remedy, for_objects
 from safeckpt.state.renamed import Renamed
-from safeckpt.state.selection import Renaming, Selection
+from safeckpt.state.selection import Renaming, Selection, prefixes_of
 
 _UNCHANGED = "Nothing was changed."
+
+_log = logging.getLogger("safeckpt")
 
 
 @contextlib.contextmanager
@@ -56,8 +61,14 @@ class Restore:
         renaming: Renaming,
         new_hyperparameters: bool,
         progress: bool | None,
+        elsewhere: set[str],
+        memory_limit: int | None,
+        is_near: bool,
     ) -> None:
+        """``is_near`` says that it is on a local disk, and that no other run may delete it."""
         self._registry, self._where = registry, stored.location
+        #: Whether reading into the live tensors has begun, and not ended.
+        self.is_torn = False
         if isinstance(stored, StoredFile):
             raise MismatchError(
                 f"{self._where} is a file of safeckpt.save, not a manager's checkpoint. Read it "
@@ -71,10 +82,11 @@ class Restore:
             )
         saved_size, self._size = stored.summary.world_size, len(registry.ranks or [0])
         view = View(stored, rank % saved_size)
+        dealt = parts.cut(view, registry, renaming, elsewhere)
         modules = [adapter.name for adapter in registry.of(ModuleAdapter)]
         renamed = self._renamed = Renamed(view, renaming, modules)
         self._given = Remedy(renaming.rules, list(map(str, skip)))
-        self._skipped, selection = _skipped(registry, renamed, skip)
+        self._skipped, selection = _skipped(registry, renamed, skip, elsewhere)
         slimmed = [renamed.homes.get(name, name) for name in stored.summary.slimmed]
         if lost := [name for name in slimmed if name not in self._skipped]:
             raise MismatchError(
@@ -84,25 +96,44 @@ class Restore:
                 f"{self._given.advice(Remedy({}, lost))}{_UNCHANGED}"
             )
         adapters = self._chosen()
+        if saved_size != self._size:
+            local = (renaming(name) for name in stored.body.local)
+            kept = [k for k in local if self._skipped.isdisjoint(prefixes_of(k))]
+            parts.check_local(view, kept, selection, f"and there are {self._size} now")
         self.has_weights = any(adapter.kind == "module" for adapter in adapters)
         self._restoring = Restoring(
             new_hyperparameters,
             rng.derive_seed(stored.summary.body.xxh3, rank) if rank >= saved_size else None,
             frozenset(renamed.homes.get(name, name) for name in stored.body.per_rank),
             resized=saved_size != self._size,
+            dealt=dealt,
+            to_saved_devices=self._to_saved_devices,
             skipped=frozenset(self._skipped),
             selection=selection,
             is_renaming=bool(renaming),
         )
         items = renamed.objects
         nodes = {a.name: (items[a.name].state, items[a.name].notes) for a in adapters}
-        targets = self._targets(view, adapters, nodes) if dtensor.in_use() else {}
-        decoder = decoder_for(view, map(list, nodes.values()), targets, progress)
+        self._note_losses(stored, adapters)
+        limit = limit_for(view, memory_limit, prefers_none=is_near)
+        outlines = self._outlines(view, adapters, nodes) if dtensor.in_use() or limit else {}
+        trees, self._filling = list(map(list, nodes.values())), None
+        if outlines:
+            homes = (
+                h for a, o in outlines.items() if a.name not in dealt for h in a.homes(o, selection)
+            )
+            with uninterrupted():
+                found = list(homes)
+            self._filling = Filling(view, found, trees, limit, progress)
+        stand_ins = self._filling.stand_ins if self._filling else {}
+        decoder = decoder_for(view, trees, self._targets(outlines), progress, stand_ins=stand_ins)
+        self._saved_on: dict[int, tuple[weakref.ref[torch.Tensor], torch.device]] = {}
         decoder.place_inside = self._place
         self._actions: list[tuple[Adapter[Any], Action]] = []
         with self._restoring.after_checks:
             for adapter in adapters:
                 place = self._place if adapter.keeps_device else on_cpu
+                place = self._note_device if adapter.kind == "optimizer" else place
                 saved = Saved(*(decoder.decode(node, place) for node in nodes[adapter.name]))
                 for key, node in children(nodes[adapter.name][0]).items():
                     if key.endswith(adapter.device_keys):
@@ -139,16 +170,54 @@ class Restore:
         self._refuse(problems, for_objects(*odd, may_rename=not self._given.rename))
         return [self._registry.adapters[name] for name in live]
 
-    def _targets(
+    def _note_losses(self, stored: Stored, adapters: list[Adapter[Any]]) -> None:
+        """Of state that differed between the ranks, and cannot be dealt to another number."""
+        then, restoring = stored.summary.world_size, self._restoring
+        joined = {self._renamed.homes.get(name) for name in stored.body.unions}
+        lost = [a for a in adapters if a.name in restoring.per_rank - joined and restoring.resized]
+        text = (
+            f"{{}} differed between the {then} ranks that saved {self._where}, and there are "
+            f"{self._size} now. Each rank gets the state of one of those, and that of any rank "
+            "that is gone is lost."
+        )
+        own = [a.name for a in lost if a.kind in ("optimizer", "stateful", "container", "tensor")]
+        if own and (then > self._size or any(a.kind == "optimizer" for a in lost)):
+            restoring.notices.append(
+                f"{text.replace('{}', ', '.join(own), 1)} All-reduce totals before saving."
+            )
+        elif lost and then > self._size:
+            _log.info("%s", text.replace("{}", ", ".join(a.name for a in lost), 1))
+
+    def _outlines(
         self, view: View, adapters: list[Adapter[Any]], nodes: dict[str, tuple[Any, Any]]
-    ) -> dict[str, Target]:
-        targets: dict[str, Target] = {}
+    ) -> dict[Adapter[Any], Saved]:
+        outlines = {}
         for adapter in adapters:
-            outline = Saved(*map(view.outline, nodes[adapter.name]))
+            if dtensor.in_use() or adapter.kind in ("module", "optimizer"):
+                outline = Saved(*map(view.outline, nodes[adapter.name]))
+                with uninterrupted(), self._blaming(adapter, _UNCHANGED):
+                    outlines[adapter] = self._renamed(adapter.name, outline)
+        return outlines
+
+    def _targets(self, outlines: dict[Adapter[Any], Saved]) -> dict[str, Target]:
+        targets: dict[str, Target] = {}
+        for adapter, outline in outlines.items() if dtensor.in_use() else ():
             with uninterrupted(), self._blaming(adapter, _UNCHANGED):
-                outline = self._renamed(adapter.name, outline)
                 targets = dtensor.targets(adapter.counterparts(outline)) | targets
         return targets
+
+    def _note_device(self, tensor: torch.Tensor, saved: torch.device) -> torch.Tensor:
+        if saved.type != "cpu":
+            self._saved_on[id(tensor)] = weakref.ref(tensor), saved
+        return tensor
+
+    def _to_saved_devices(self, value: Any) -> Any:
+        if type(value) is dict:
+            return {key: self._to_saved_devices(each) for key, each in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self._to_saved_devices, value))
+        noted = self._saved_on.get(id(value))
+        return self._place(value, noted[1]) if noted and id(noted[0]()) == id(value) else value
 
     def _place(self, tensor: torch.Tensor, saved: torch.device) -> torch.Tensor:
         """On the saved device; on the current one for a rank, or where the saved one is gone."""
@@ -213,6 +282,10 @@ class Restore:
         with rng.preserved() if "rng" in self._skipped else contextlib.nullcontext():
             while self._actions:
                 adapter, action = self._actions.pop(0)  # which frees its tensors
+                if self._filling and adapter.kind != "stateful":
+                    filling, self._filling, self.is_torn = self._filling, None, True
+                    filling.fill()
+                    self.is_torn = False
                 outcome = f"Restored before it: {', '.join(done)}."
                 with self._blaming(adapter, outcome if done else "Nothing else was changed."):
                     action()
@@ -224,7 +297,7 @@ class Restore:
 
 
 def _skipped(
-    registry: Registry, stored: Renamed, skip: Collection[str]
+    registry: Registry, stored: Renamed, skip: Collection[str], elsewhere: set[str]
 ) -> tuple[set[str], Selection]:
     """The objects that ``skip`` names, with those inside them; and the tensors that it names."""
     known = [*registry.adapters, *stored.objects, *RESERVED]
@@ -232,7 +305,7 @@ def _skipped(
     if inside := [str(name) for name in skip if name not in known]:
         with uninterrupted():
             live = {k: v for a in registry.of(ModuleAdapter) for k, v in a.identities().items()}
-        selection = Selection(inside, live, stored.tensor_names())
+        selection = Selection(inside, live, [*stored.tensor_names(), *elsewhere])
     if unknown := [name for name, found in selection.matches.items() if not found]:
         raise MismatchError(
             f"skip names {unknown[0]!r}, which neither the manager nor the checkpoint has. "

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from safeckpt import devices, rng
 from safeckpt.format.encode import StateEncoder, TensorPayload
-from safeckpt.format.manifest import StoredObject
+from safeckpt.format.manifest import StoredObject, checksum
+from safeckpt.format.tree import children, references
 from safeckpt.state.base import Captured
 from safeckpt.state.copies import leaves
 from safeckpt.state.dtensor import Unsharder, has_subclass_shards
@@ -13,6 +14,7 @@ from safeckpt.state.guard import Guard
 from safeckpt.state.objects.generators import GeneratorAdapter
 from safeckpt.state.objects.loader import LoaderAdapter
 from safeckpt.state.registry import Registry
+from safeckpt.state.selection import dotted
 
 
 @dataclass
@@ -26,6 +28,10 @@ class Snapshot:
     parameters: dict[str, bool] = field(default_factory=dict)
     #: The payloads that may hold no NaN, and whether each may hold no infinity either.
     guarded: dict[str, bool] = field(default_factory=dict)
+    #: Those of the parameters that ``per_rank`` names, with their dotted names.
+    local: dict[str, str] = field(default_factory=dict)
+    #: By module under a wrapper, something that is equal on that wrapper's ranks.
+    peers: dict[str, str] = field(default_factory=dict)
     #: The optimizers that hold no parameter of anything else.
     strays: list[str] = field(default_factory=list)
     optimizer_steps: int = 0
@@ -57,6 +63,7 @@ def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = F
     snapshot = Snapshot(
         registry.guard, payloads=encoder.payloads, optimizer_steps=registry.gradients.steps
     )
+    local = registry.local_parameters()
     for name, each in captured.items():
         kind = registry.adapters[name].kind
         # A low-bit optimizer goes by the size of a shard, so a moment may be plain on some ranks.
@@ -66,6 +73,13 @@ def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = F
         state = encoder.encode(each.state, name, (name,))
         unsharder.keeps_all = False
         _note_uses(snapshot, name, each, encoder, each.refuse)
+        if each.peers:
+            snapshot.peers[name] = checksum(repr(each.peers).encode())
+        for key, node in (
+            ({"": state} if kind == "tensor" else children(state)).items() if local else ()
+        ):
+            if (full := dotted(name, key)) in local:
+                snapshot.local |= dict.fromkeys(references(node), full)
         notes = encoder.encode(each.notes, name, (name, "~"))
         _note_uses(snapshot, name, each, encoder, "nothing")
         snapshot.objects[name] = StoredObject(kind=kind, state=state, notes=notes)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import secrets
+import threading
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -30,6 +31,7 @@ _DATA_FILE = re.compile(
 )
 _RECORD = re.compile(r"\.safeckpt-w([0-9]{1,19})-([0-9a-f]{16})-run-([0-9a-f]{16})")
 _PIECE_BYTES = 1 << 20
+_MANY_FILES = 64
 
 
 class Name(NamedTuple):
@@ -104,6 +106,9 @@ class Root:
         self.store, self.path = store, path
         #: A local path as the user gave it, with its links not followed.
         self.spelled: str | None = None
+        #: Whether the files of a large checkpoint may go on being removed after ``delete``.
+        self.deletes_later = False
+        self._removals: list[threading.Thread] = []
 
     @classmethod
     def at(cls, location: Location, options: Options = None, use: hooks.Use = "root") -> "Root":
@@ -196,8 +201,28 @@ class Root:
             self.store.sync_directory(directory)
         files = self.store.names(directory)
         ours = [join(directory, f) for f in files if _is_ours(f)]
-        parallel_map(self.store.remove, ours, self.store.removal_threads)
-        self.store.remove_directory(directory)
+        is_large = len(ours) > _MANY_FILES
+
+        def remove() -> None:
+            parallel_map(self.store.remove, ours, max(self.store.removal_threads, 8 * is_large))
+            self.store.remove_directory(directory)
+
+        def remove_or_leave() -> None:
+            with contextlib.suppress(OSError):  # what is left is the remains of a save
+                remove()
+
+        if is_large and self.deletes_later:
+            self._removals.append(threading.Thread(target=remove_or_leave, name="safeckpt-delete"))
+            self._removals[-1].start()
+        else:
+            remove()
+
+    def finish_deleting(self) -> bool:
+        """Whether any was under way."""
+        removals, self._removals = self._removals, []
+        for thread in removals:
+            thread.join()
+        return bool(removals)
 
 
 def slim_copy(store: Store, directory: str) -> str | None:

@@ -93,8 +93,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def has_loading_logic(module: nn.Module) -> bool:
-    return bool(
-        type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-        or module._load_state_dict_pre_hooks
-        or module._load_state_dict_post_hooks
+    """FSDP2's hooks only reshard."""
+    hooks = (
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
+    )
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict or any(
+        not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully_shard")
+        for hook in hooks
     )

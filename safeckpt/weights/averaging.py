@@ -23,7 +23,7 @@ from safeckpt.state.copies import leaves
 from safeckpt.storage.base import Store
 from safeckpt.torch_private.modules import METADATA
 from safeckpt.weights.keys import parts_under, some_keys, unwrapped
-from safeckpt.weights.sources import Weights, in_checkpoint
+from safeckpt.weights.sources import Weights, in_checkpoint, refuse_local
 from safeckpt.weights.unread import Node, read, shape_of
 
 _BLOCK = 1 << 16  # elements, so that the temporaries stay in the processor's cache
@@ -38,6 +38,8 @@ class _Source:
         self._open(weights)
 
     def _open(self, weights: Weights) -> None:
+        if weights.notes.get("local"):
+            refuse_local(weights.stored, self._name)
         parts = list(parts_under(weights.state, weights.rest))
         if not parts or not parts[0]:
             raise MismatchError(

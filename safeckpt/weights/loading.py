@@ -9,12 +9,15 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import MismatchError, bullets, warn
+from safeckpt.format.stored import View
 from safeckpt.state import dtensor
 from safeckpt.state.checksum import over_meshes
+from safeckpt.state.filling import Filling, limit_for
 from safeckpt.state.modules import frozen, fsdp, transient
 from safeckpt.state.modules.fit import MISSING, UNEXPECTED, place
-from safeckpt.state.modules.loading import Loading, identities, shapes
+from safeckpt.state.modules.loading import Loading, fillable, identities, shapes
 from safeckpt.state.modules.unwrap import Survey
+from safeckpt.state.parts import check_local
 from safeckpt.state.remedy import Remedy, propose
 from safeckpt.state.renamed import moved, moved_notes
 from safeckpt.state.selection import Renaming, Selection
@@ -22,7 +25,7 @@ from safeckpt.torch_private.modules import METADATA, IncompatibleKeys
 from safeckpt.weights.hub import as_published, converted
 from safeckpt.weights.keys import matched, parts_under, some_keys
 from safeckpt.weights.sources import Weights
-from safeckpt.weights.unread import read, shape_of
+from safeckpt.weights.unread import Node, read, shape_of
 
 _UNCHANGED = "Nothing was changed."
 
@@ -37,6 +40,7 @@ class Fitting:
         name: str,
         skip: Collection[str],
         renaming: Renaming,
+        memory_limit: int | None,
     ) -> None:
         fsdp.reshard(model)
         self._survey = survey = Survey(model, name)
@@ -53,13 +57,31 @@ class Fitting:
         omitted = self._selection.taken(notes.get("omitted", {}))
         wanted = {"state": self._selection.taken(state), "omitted": omitted}
         tensors = {"state": survey.tensors() | self._live, "omitted": survey.tensors()}
+        if (local := list(moved(notes.get("local", ()), renaming))) and weights.stored:
+            check_local(View(weights.stored), local, self._selection, "and this takes no rank's")
+        self._filling = self._plan_filling(wanted, notes, memory_limit)
+        stand_ins = self._filling.stand_ins if self._filling else {}
+        self._standing = set(map(id, stand_ins.values()))
         values = read(
             {(part, k): value for part, some in wanted.items() for k, value in some.items()},
             {(part, k): value for part, some in tensors.items() for k, value in some.items()},
+            stand_ins=stand_ins,
         )
         for (part, key), value in values.items():
             (state if part == "state" else omitted)[key] = value
         self._state, self._notes = state, {**notes, "omitted": omitted}
+
+    def _plan_filling(
+        self, wanted: dict[str, dict[str, Any]], notes: dict[str, Any], memory_limit: int | None
+    ) -> Filling | None:
+        nodes = [each for some in wanted.values() for each in some.values() if type(each) is Node]
+        limit = limit_for(nodes[0].view, memory_limit, prefers_none=False) if nodes else None
+        if not (nodes and (limit or dtensor.in_use())):
+            return None
+        state = {key: each for key, each in wanted["state"].items() if type(each) is Node}
+        live = fillable(self._survey, state, notes, self._selection, "")
+        homes = [(state[key].outline(), tensor, True) for key, tensor in live.items()]
+        return Filling(nodes[0].view, homes, [each.tree for each in nodes], limit, None)
 
     def _named(
         self, weights: Weights, name: str, renaming: Renaming
@@ -112,8 +134,9 @@ class Fitting:
         state, casts = self._state, []
         own = {_storage(tensor) for tensor in self._survey.tensors().values()} - {None}
         for key, value in self._selection.taken(state).items():
-            target = self._live.get(key)
-            if not (torch.is_tensor(value) and torch.is_tensor(target)) or is_lazy(target):
+            target: Any = self._live.get(key)
+            is_pair = torch.is_tensor(value) and torch.is_tensor(target) and not is_lazy(target)
+            if not is_pair or id(value) in self._standing:
                 continue
             if is_lazy(value) or (value.is_meta and not target.is_meta):
                 raise MismatchError(f"{self._where} has no values for {key}. {_UNCHANGED}")
@@ -150,6 +173,8 @@ class Fitting:
         live = transient.digests(survey.transient, {})
         if notice := transient.notice("", self._notes.get("transient", {}), live):
             warn(notice)
+        if self._filling:
+            self._filling.fill()
         result, notice = loading.apply()
         if notice:
             warn(notice)

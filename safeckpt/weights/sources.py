@@ -117,7 +117,18 @@ def in_checkpoint(stored: Stored, name: str) -> Weights:
     def inside(key: str) -> str | None:
         return key[len(prefix) :] if f"{key}.".startswith(prefix) else None
 
-    return Weights(where, moved(state, inside), "", moved_notes(notes, inside), stored)
+    local = [each[len(owner) + 1 :] for each in stored.body.local if each.startswith(f"{owner}.")]
+    notes = moved_notes(notes, inside) | {"local": moved(local, inside)}
+    return Weights(where, moved(state, inside), "", notes, stored)
+
+
+def refuse_local(stored: Stored | None, name: str) -> None:
+    """For a reader that has no model, and so no ``skip``."""
+    if local := [k for k in stored.body.local if f"{k}.".startswith(f"{name}.")] if stored else []:
+        raise MismatchError(
+            f"The ranks differ in {local[0]}, by per_rank, so there is no one model to take. Name "
+            "a submodule without it, or gather it in a job with as many ranks."
+        )
 
 
 def _checked(where: str, state: Any, rest: str) -> Weights:

@@ -42,6 +42,7 @@ def read(
     *,
     classes: Classes = "wanted",
     progress: bool | None = None,
+    stand_ins: Mapping[str, Any] = {},
 ) -> dict[Any, Any]:
     """The values of one source, verified. Where ``live`` has a DTensor, only this rank's part."""
     found = {k: each.read() if type(each) is Deferred else each for k, each in values.items()}
@@ -50,7 +51,7 @@ def read(
         view, trees = next(iter(nodes.values())).view, [each.tree for each in nodes.values()]
         outlines = {k: each.outline() for k, each in nodes.items()} if dtensor.in_use() else {}
         targets = dtensor.targets(paired(outlines, dict(live)))
-        decoded = decoder_for(view, trees, targets, progress, classes).decode(trees)
+        decoded = decoder_for(view, trees, targets, progress, classes, stand_ins).decode(trees)
         found.update(zip(nodes, decoded, strict=True))
     return found
 

@@ -65,7 +65,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def _seedable(self) -> Any:
         """The sampler, if it took the process's seed. A resumed process may have another."""
-        source = self.sampler if self.batch_sampler is None else self.batch_sampler
+        source: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
         while source is not None and not isinstance(source, SeedableRandomSampler):
             source = getattr(source, "batch_sampler", getattr(source, "sampler", None))
         return source

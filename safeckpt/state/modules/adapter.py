@@ -26,7 +26,7 @@ from safeckpt.state.modules import ddp, four_bit, fsdp, staging, transient
 from safeckpt.state.modules.custom import CustomState
 from safeckpt.state.modules.fit import place
 from safeckpt.state.modules.frozen import Base
-from safeckpt.state.modules.loading import Loading, identities
+from safeckpt.state.modules.loading import Loading, fillable, identities
 from safeckpt.state.modules.structure import Structure, retie
 from safeckpt.state.modules.unwrap import Survey
 from safeckpt.state.replay import hold_tensors
@@ -112,6 +112,7 @@ class ModuleAdapter(Adapter[nn.Module]):
         captured = Captured(state, notes, "nan", parameters)
         captured.packed = {id(state[key]) for key in four_bit.weights(named) if key in state}
         captured.format_version = 2 if notes.get(LEFT_OUT) else 1
+        captured.peers = ddp.peers(self.target) if self.shared.ranks else None
         return captured
 
     def _beyond_the_state(self, survey: Survey, state: dict[str, Any]) -> dict[str, Any]:
@@ -138,6 +139,15 @@ class ModuleAdapter(Adapter[nn.Module]):
         yield from paired(outline.state, tensors | survey.state_dict())
         yield from paired(outline.notes.get("omitted", {}), tensors)
         yield from paired(outline.notes["gradients"], tensors)
+
+    def names(self) -> set[str]:
+        """Its keys, and with a dot at the end the paths of its parts."""
+        survey = self._survey()
+        return {*survey.tensors(), *survey.state_dict(), *(f"{path}." for path in survey.modules)}
+
+    def homes(self, outline: Saved, selection: Selection) -> Iterator[tuple[Any, Any, bool]]:
+        found = fillable(self._survey(), outline.state, outline.notes, selection, f"{self.name}.")
+        return ((outline.state[key], tensor, True) for key, tensor in found.items())
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         (state, notes), selection, prefix = saved, restoring.selection, f"{self.name}."

@@ -35,6 +35,14 @@ def wrappers_in(name: str, module: nn.Module, ranks: Sequence[int] | None) -> li
     return wrappers
 
 
+def peers(module: nn.Module) -> list[int] | None:
+    if isinstance(module, DistributedDataParallel):
+        return sorted(dist.get_process_group_ranks(module.process_group))
+    first: Any = next(module.parameters(), None)
+    is_sharded = hasattr(module, "reshard") and hasattr(first, "device_mesh")
+    return sorted(first.device_mesh.mesh.flatten().tolist()) if is_sharded else None
+
+
 def without_buckets(name: str, wrappers: list[Any], done: str) -> str | None:
     """A warning, if this torch does not show the order of the buckets."""
     absent = next(filter(None, map(private.missing_for_buckets, wrappers)), None)

@@ -173,8 +173,7 @@ def owner_with_logic(module: nn.Module, key: str) -> str | None:
     if _overrides_loading(module):
         owner = ""
     for depth in range(len(path) + 1):
-        # FSDP2's hook only reshards.
-        if private.has_loading_logic(module) and not hasattr(module, "reshard"):
+        if private.has_loading_logic(module):
             owner = ".".join(path[:depth])
         if depth == len(path) or path[depth] not in private.children(module):
             break

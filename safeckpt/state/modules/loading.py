@@ -11,7 +11,7 @@ from safeckpt.errors import bullets
 from safeckpt.format.left_out import LeftOut
 from safeckpt.state.base import copy_into, misfit
 from safeckpt.state.modules import four_bit
-from safeckpt.state.modules.fit import UNEXPECTED, identical, load, misfits, place
+from safeckpt.state.modules.fit import UNEXPECTED, identical, load, misfits, owner_with_logic, place
 from safeckpt.state.modules.frozen import Expected
 from safeckpt.state.modules.staging import Staging
 from safeckpt.state.modules.structure import Structure
@@ -35,6 +35,26 @@ def shapes(state: Mapping[str, Any]) -> dict[str, tuple[int, ...] | None]:
     return {
         key: tuple(value.shape) if isinstance(value, (torch.Tensor, LeftOut)) else None
         for key, value in ((k, None if is_lazy(v) else v) for k, v in state.items())
+    }
+
+
+def fillable(
+    survey: Survey,
+    stored: Collection[str],
+    notes: Mapping[str, Any],
+    selection: Selection,
+    prefix: str,
+) -> dict[str, torch.Tensor]:
+    """The tensors of which loading does nothing but copy the stored value in."""
+    if survey.custom():
+        return {}
+    tensors, made = survey.tensors(), notes.get("made", ())
+    with survey.unwrapped() as module:
+        plain = {k: v for k, v in tensors.items() if owner_with_logic(module, k) is None}
+    return {
+        key: tensor
+        for key, tensor in selection.taken(plain, prefix).items()
+        if key in stored and key not in made and not is_lazy(tensor)
     }
 
 

@@ -23,8 +23,10 @@ from safeckpt.state.base import (
 )
 from safeckpt.state.copies import copied, is_small, leaves, require_storable
 from safeckpt.state.omega import resolved
+from safeckpt.state.optim.dealing import Unclaimed
 from safeckpt.state.optim.groups import Group, assign, changes, match, settings, updated
 from safeckpt.state.optim.hyperparameters import reordered
+from safeckpt.state.optim.in_place import in_place, own_tensors
 from safeckpt.state.optim.shield import Shield
 from safeckpt.state.replay import hold_tensors
 from safeckpt.state.selection import Selection
@@ -36,6 +38,10 @@ _HELD_BYTES = 64 * 2**20  # of its state, while the top of an epoch runs again
 class OptimizerAdapter(Adapter[Optimizer]):
     kind = "optimizer"
     device_keys = ("param_groups",)
+    #: Whether it says which parameters this rank updates.
+    deals_by_itself = False
+    #: Whether some state waits for the rank that will ask for it. The ranks agree on this.
+    is_dealing = False
 
     def __init__(self, name: str, target: Optimizer, shared: Shared) -> None:
         super().__init__(name, target, shared)
@@ -44,6 +50,34 @@ class OptimizerAdapter(Adapter[Optimizer]):
         #: The settings as the script built them, and as the run that goes on did.
         self._script = self._built = {"groups": self.mark(), "defaults": defaults}
         self._loose = Trainables(name, self._tensors()[1], shared.gradients)
+
+    @property
+    def local(self) -> Optimizer:
+        """The optimizer that has this rank's state."""
+        return self.target
+
+    def names(self) -> tuple[set[str], set[str]]:
+        """Those of the parameters that it holds, and of those that this rank may update."""
+        registered, loose = self._tensors()
+        held, updated = (
+            {id(each) for group in optimizer.param_groups for each in group["params"]}
+            for optimizer in (self.target, self.local)
+        )
+        named = (registered | loose).items()
+        return {k for k, v in named if id(v) in held}, {k for k, v in named if id(v) in updated}
+
+    def taken(self) -> set[str]:
+        state = self.local.state
+        return {name for name, each in self.shared.parameters().items() if dict.get(state, each)}
+
+    def forget(self, taken: set[str]) -> None:
+        if isinstance(state := self.local.state, Unclaimed):
+            for name, each in self.shared.parameters().items():
+                if name in taken:
+                    state.waiting.pop(each, None)
+
+    def _state_dict(self) -> dict[str, Any]:
+        return self.target.state_dict()
 
     def _tensors(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """The registered parameters, and by position this optimizer's others."""
@@ -58,7 +92,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
     def capture(self) -> Captured:
         registered, loose = self._tensors()
         names = {id(tensor): name for name, tensor in reversed((registered | loose).items())}
-        state = self.target.state_dict()
+        state = self._state_dict()
         by_index: dict[int, str] = {}
         groups = []
         for packed, group in zip(state["param_groups"], self.target.param_groups, strict=True):
@@ -67,11 +101,14 @@ class OptimizerAdapter(Adapter[Optimizer]):
             groups.append({k: resolved(v) for k, v in packed.items()} | {"params": members})
         by_name = {by_index.get(key, key): value for key, value in state["state"].items()}
         notes: dict[str, Any] = {
-            "type": type(self.target).__name__,
+            "type": type(self.local).__name__,
             "built": self._built,
             "parameters": {name: tensor.detach() for name, tensor in loose.items()},
             **self._loose.capture(loose),
         }
+        if waiting := getattr(self.local.state, "waiting", None):
+            by_name |= {names[id(parameter)]: value for parameter, value in waiting.items()}
+            notes["unclaimed"] = [names[id(parameter)] for parameter in waiting]
         trainable = {id(notes["parameters"][k]): t.requires_grad for k, t in loose.items()}
         state = {**state, "state": by_name, "param_groups": groups}
         return Captured(state, notes, "nonfinite", trainable)
@@ -85,6 +122,18 @@ class OptimizerAdapter(Adapter[Optimizer]):
         for part in ("parameters", "gradients"):
             yield from ((array, loose.get(name)) for name, array in outline.notes[part].items())
 
+    def homes(self, outline: Saved, selection: Selection) -> Iterator[tuple[Any, Any, bool]]:
+        if type(self.local).load_state_dict is not Optimizer.load_state_dict or outline.notes.get(
+            "unclaimed"
+        ):
+            return
+        registered, own = self.shared.parameters(), own_tensors(self.local)
+        for name, values in selection.taken(outline.state["state"]).items():
+            if (parameter := registered.get(name)) is not None and isinstance(values, dict):
+                for key, array in values.items():
+                    live = own.get((id(parameter), key))
+                    yield (array, parameter, False) if live is None else (array, live, True)
+
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         registered, loose = self._tensors()
         tensors = registered | loose
@@ -95,6 +144,13 @@ class OptimizerAdapter(Adapter[Optimizer]):
             restoring.problems += [f"{self.name}: {problem}" for problem in problems]
             return nothing
         restoring.group_order[id(self.target.param_groups)] = order
+        # torch's own optimizers update all that they hold, and so does any on one rank.
+        may_deal = self.shared.ranks and not type(self.local).__module__.startswith("torch.optim")
+        unclaimed = (
+            list(state["state"]) if self.name in restoring.dealt else notes.get("unclaimed", [])
+        )
+        unclaimed = unclaimed if may_deal and not self.deals_by_itself else []
+        is_dealing = bool(unclaimed)
         apply_loose = self._loose.check(loose, notes, restoring)
         groups = reordered(state["param_groups"], order)
         built = {**notes["built"], "groups": reordered(notes["built"]["groups"], order)}
@@ -109,8 +165,15 @@ class OptimizerAdapter(Adapter[Optimizer]):
             for name, value in notes["parameters"].items():
                 copy_into(loose[name], value)
             apply_loose(loose)
-            self._load(state, groups, tensors)
-            self._built = built
+            moments = _placed(state["state"], tensors, restoring)
+            waiting = {
+                tensors[k]: moments.pop(k) for k in unclaimed if k in tensors and k in moments
+            }
+            rest = {k: v for k, v in state.items() if k not in ("state", "param_groups")}
+            self._load({**restoring.to_saved_devices(rest), "state": moments}, groups, tensors)
+            self._built, self.is_dealing = built, is_dealing
+            if is_dealing:
+                self.local.state = Unclaimed(self.local.state, waiting)
 
         return apply
 
@@ -118,7 +181,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
         self, saved: Saved, tensors: dict[str, torch.Tensor], loose: dict[str, torch.Tensor]
     ) -> list[str]:
         state, notes = saved
-        kind = type(self.target).__name__
+        kind = type(self.local).__name__
         if notes["type"] != kind:
             return [f"{notes['type']} in the checkpoint, {kind} now"]
         names = [name for group in state["param_groups"] for name in group["params"]]
@@ -158,15 +221,16 @@ class OptimizerAdapter(Adapter[Optimizer]):
     def _load(
         self, state: dict[str, Any], groups: list[Group], tensors: dict[str, torch.Tensor]
     ) -> None:
-        optimizer = self.target
-        del optimizer.param_groups[len(groups) :]
+        optimizer = self.local
+        del optimizer.param_groups[len(groups) :], self.target.param_groups[len(groups) :]
         for group in groups[len(optimizer.param_groups) :]:
             members: list[Any] = [tensors[name] for name in group["params"]]
             if "param_names" in group:
                 members = list(zip(group["param_names"], members, strict=True))
-            optimizer.add_param_group({**settings(group), "params": members})
+            self.target.add_param_group({**settings(group), "params": members})
 
         by_id = {id(tensors[k]): value for k, value in state["state"].items() if k in tensors}
+        by_id = in_place(optimizer, by_id)
         values = {key: value for key, value in state["state"].items() if key not in tensors}
         before, packed = list(optimizer.param_groups), []
         parameters: list[torch.Tensor] = []
@@ -203,7 +267,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
 
     def hold(self) -> Action:
         optimizer, loose = self.target, self._tensors()[1]
-        groups, mark, state = list(optimizer.param_groups), self.mark(), copy.copy(optimizer.state)
+        groups, mark, state = list(optimizer.param_groups), self.mark(), copy.copy(self.local.state)
         undo_loose = self._loose.hold(loose)
         slots = [(each, dict(each)) for each in state.values() if isinstance(each, dict)]
         named = ((f"{self.name}'s {k}", v) for _, values in slots for k, v in values.items())
@@ -211,7 +275,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
 
         def undo() -> None:
             optimizer.param_groups[:] = groups
-            optimizer.state = copy.copy(state)
+            self.local.state = copy.copy(state)
             for each, values in slots:
                 each.clear()
                 each.update(values)
@@ -220,6 +284,19 @@ class OptimizerAdapter(Adapter[Optimizer]):
             undo_loose(loose)
 
         return undo
+
+
+def _placed(
+    moments: dict[Any, Any], tensors: dict[str, torch.Tensor], restoring: Restoring
+) -> dict[Any, Any]:
+    """torch moves a parameter's state to its device, but for the step, and nothing else."""
+    place, placed = restoring.to_saved_devices, dict(moments)
+    for key, values in moments.items():
+        if key not in tensors:
+            placed[key] = place(values)
+        elif isinstance(values, dict) and "step" in values and not tensors[key].is_cpu:
+            placed[key] = {**values, "step": place(values["step"])}
+    return placed
 
 
 def _selected(saved: Saved, tensors: dict[str, torch.Tensor], selection: Selection) -> Saved:

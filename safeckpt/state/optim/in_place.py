@@ -1,0 +1,56 @@
+"""An optimizer's tensors keep their memory: a CUDA graph may hold it, and there may be no more."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from safeckpt.state import dtensor
+from safeckpt.state.base import copy_into, distinct, misfit
+from safeckpt.state.modules.fit import place
+
+
+def _plain(tensor: Any) -> Any:
+    block = dtensor.local_block(tensor) if dtensor.is_dtensor(tensor) else None
+    return block[0] if block else tensor
+
+
+def own_tensors(optimizer: Optimizer) -> dict[tuple[int, Any], torch.Tensor]:
+    """By parameter's id and key, those that can be overwritten with no harm to another."""
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    found = {
+        (id(parameter), key): (value, _plain(value))
+        for parameter in parameters
+        if isinstance(values := dict.get(optimizer.state, parameter), dict)
+        for key, value in values.items()
+        if place(_plain(value))
+    }
+    if not found:
+        return {}
+    others = (_plain(each) for p in parameters for each in (p, p.grad if p.is_leaf else None))
+    foreign = {each.untyped_storage().data_ptr() for each in others if place(each)}
+    starts = Counter(plain.data_ptr() for _, plain in found.values())
+    return {
+        key: value
+        for key, (value, plain) in found.items()
+        if starts[plain.data_ptr()] == 1 and plain.untyped_storage().data_ptr() not in foreign
+        if not (plain.requires_grad or plain.is_inference() or distinct(plain))
+    }
+
+
+def in_place(optimizer: Optimizer, saved: dict[int, Any]) -> dict[int, Any]:
+    """The saved state by parameter's id, in the live tensors wherever those fit."""
+    own = own_tensors(optimizer)
+    tied = Counter(
+        id(v) for each in saved.values() if isinstance(each, dict) for v in each.values()
+    )
+    result = {key: dict(each) if type(each) is dict else each for key, each in saved.items()}
+    for (parameter, key), live in own.items():
+        values = result.get(parameter)
+        value = values.get(key) if type(values) is dict else None
+        fits = type(value) is type(live) and tied[id(value)] == 1 and not misfit(value, live)
+        if fits and _plain(value).stride() == _plain(live).stride():
+            copy_into(live, value)  # type: ignore[arg-type]
+            result[parameter][key] = live
+    return result
