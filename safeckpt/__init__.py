@@ -15,6 +15,7 @@ from safeckpt.errors import (
     MismatchError,
     NonFiniteError,
     Preempted,
+    ResumeWarning,
     UnsupportedTypeError,
 )
 from safeckpt.version import __version__ as __version__
@@ -43,6 +44,7 @@ __all__ = [
     "MismatchError",
     "NonFiniteError",
     "Preempted",
+    "ResumeWarning",
     "UnsupportedTypeError",
     "average",
     "checkpoints",

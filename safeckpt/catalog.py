@@ -47,6 +47,7 @@ class Catalog:
         self._others: list[Name] = []  # as of the last survey
         self._committed: set[Name] = set()
         self._metrics: dict[Name, Mapping[str, Any]] = {}
+        self._rescues: set[Name] = set()
         #: As they were when they were last read.
         self.notes: dict[Name, Notes] = {}
         #: By checkpoint, the slim copies of it that are committed too. They are not listed.
@@ -147,6 +148,8 @@ class Catalog:
     def add(self, name: Name, stored: Stored) -> None:
         self._committed.add(name)
         self._metrics[name] = stored.metrics
+        if stored.summary.rescue:
+            self._rescues.add(name.full)
 
     def open(self, name: Name) -> Stored | None:
         """The checkpoint, or None if its summary does not read."""
@@ -171,11 +174,20 @@ class Catalog:
 
     def candidates(self, names: list[Name], with_metrics: bool) -> list[Candidate]:
         """Committed checkpoints as the retention rules see them."""
+        known = self._metrics.keys() | self.corrupt.keys()
         if with_metrics:
-            known = self._metrics.keys() | self.corrupt.keys()
             self._open_all([name for name in names if name not in known])
+        for name in {name[:2]: name for name in names}.values():  # a rescue is its job's last save
+            if name not in known:
+                self.is_newer_format(name)
         return [
-            Candidate(str(name), name.step, self._all_metrics(name), name in self.distrusted)
+            Candidate(
+                str(name),
+                name.step,
+                self._all_metrics(name),
+                name in self.distrusted,
+                name.full in self._rescues,
+            )
             for name in names
             if name in self._committed
         ]

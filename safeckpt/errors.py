@@ -54,6 +54,10 @@ class DataChangedWarning(CheckpointWarning):
     """The dataset gives other samples than it did in the run that is being resumed."""
 
 
+class ResumeWarning(CheckpointWarning):
+    """The first steps after a resume are not those that the saved run took."""
+
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 

@@ -20,14 +20,17 @@ from safeckpt.distributed.group import Pulse
 from safeckpt.engine import arguments
 from safeckpt.engine.checkpointer import Capture, Checkpointer
 from safeckpt.engine.rehearsal import Rehearsal
+from safeckpt.engine.rescue import Rescue
+from safeckpt.engine.resume_check import ResumeCheck
 from safeckpt.engine.tolerance import Tolerance
-from safeckpt.errors import warn
+from safeckpt.errors import ResumeWarning, warn
 from safeckpt.interrupts import uninterrupted
 from safeckpt.policy.outage import Outage
 from safeckpt.policy.retention import Retention
 from safeckpt.policy.save_every import Schedule
 from safeckpt.signals.handlers import SignalWatch
 from safeckpt.state.config import Config
+from safeckpt.state.kept.tensors import Doubt
 from safeckpt.storage import Location, Options
 from safeckpt.storage.root import Root
 
@@ -85,6 +88,7 @@ class CheckpointManager:
         callbacks: Callback | Iterable[Callback] | None = (),
         mirror: "Location | None" = None,
         tolerate_outage: str | timedelta | None = None,
+        save_on_error: bool = False,
     ) -> None:
         self._schedule, self._signals = Schedule(save_every), SignalWatch(signals)
         self._callbacks, self._outage = Dispatcher(callbacks), Outage(tolerate_outage)
@@ -101,6 +105,7 @@ class CheckpointManager:
             incremental=incremental,
             allow_nonfinite=allow_nonfinite,
             save_frozen=save_frozen,
+            save_on_error=save_on_error,
         )
         slots = dict(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler)  # noqa: C408
         engine = self._checkpointer = Checkpointer(
@@ -121,6 +126,7 @@ class CheckpointManager:
             engine, prepared_later=self._callbacks.prepares_saves, tolerant=bool(self._outage.limit)
         )
         self._tolerance = Tolerance(engine, self._outage)
+        self._check, self._rescue = ResumeCheck(engine), Rescue(engine) if save_on_error else None
         self._phase = _Phase.WATCHFUL
         #: The calls of step(): all of them, those before the script's last save() or restore(),
         #: and those before the last such call that has succeeded.
@@ -185,10 +191,17 @@ class CheckpointManager:
         checkpoint = reading.checkpoint if reading else None
         with uninterrupted():
             if reading:
+                self._check.stop(forget=True)
+                if self._rescue:
+                    self._rescue.release()
                 self._checkpointer.apply(reading)
                 self._steps_asked = self._steps_saved = self._steps
                 self._schedule.restart()
             self._notify("on_restore", checkpoint)
+        # A rollback is meant to take another course, and the audit compares for itself.
+        may_differ = self._steps or hooks.observer
+        if reading and not (may_differ or reading.is_altered):
+            self._check.restored(reading)
         self._report()
         if hooks.observer:
             hooks.observer.on_restore(self, checkpoint)
@@ -224,8 +237,11 @@ class CheckpointManager:
         self._phase = _Phase.WATCHFUL
         engine, rehearsal = self._checkpointer, self._rehearsal
         engine.claim()
+        if self._rescue and self._signals.in_block:
+            self._rescue.keep()
+        have_met, finding = self._check.step() if self._check.steps_left else (False, None)
         if rehearsal.is_over:
-            pulse = engine.group.pulse(self._pulse())
+            pulse = (engine.group.pulse_now if have_met else engine.group.pulse)(self._pulse())
         else:
             rehearsal.step(will_save=self._schedule.is_set or self._signals.in_block)
             pulse = engine.group.pulse_now(self._pulse())
@@ -239,7 +255,10 @@ class CheckpointManager:
             if self._tolerance.allows_a_try():
                 self._save(None, metrics, in_background=bool(self._background), is_scheduled=True)
         self._report()
+        if finding:
+            warn(finding, ResumeWarning)
         is_busy = engine.background.in_flight or self._outage.since is not None
+        is_busy = is_busy or bool(self._rescue or self._check.steps_left)
         if hooks.observer:
             hooks.observer.on_step(self)
         elif rehearsal.is_over and engine.group.size == 1 and not is_busy:
@@ -288,6 +307,8 @@ class CheckpointManager:
         self._finish_background()
         overlapped = is_scheduled and self._background == "overlap" and not engine.overlap.is_owed
         capture = self._capture(step, metrics)
+        if self._steps and not hooks.observer:
+            self._check.record()
         write = self._tolerance.write if is_scheduled else engine.write
         if in_background and not signal_on_any_rank(self):
             future = engine.write_in_background(capture, write, overlapped=overlapped)
@@ -307,9 +328,13 @@ class CheckpointManager:
     ) -> Capture:
         before = functools.partial(self._notify, "before_save")
         has_stepped = self._steps != self._steps_saved
-        return self._checkpointer.capture(
+        self._check.stop(forget=True)
+        capture = self._checkpointer.capture(
             step, metrics, before=before, has_stepped=has_stepped, stopping=stopping
         )
+        if self._rescue:
+            self._rescue.cover()
+        return capture
 
     def _write(self, capture: Capture, write: Callable[[Capture], _Saved]) -> _Saved:
         try:
@@ -330,10 +355,15 @@ class CheckpointManager:
         with uninterrupted():
             if checkpoint := background.finish():
                 self._saved(checkpoint)
+        if whole:
+            self._check.wait()
 
     def _saved(self, checkpoint: Checkpoint) -> None:
         self._steps_saved = self._steps_asked
         self._tolerance.succeeded(checkpoint)
+        self._check.saved()
+        if self._rescue:
+            self._rescue.saved()
         self._notify("on_save", checkpoint)
 
     def _report(self) -> None:
@@ -426,13 +456,16 @@ class CheckpointManager:
             signals.end_block()
 
     def _leave(self, error: BaseException | None) -> None:
-        """Close, after the last save. An error means none, as the state may be in mid-step."""
+        """Close, after the last save. An error means at most a rescue, as it may be in mid-step."""
         engine, self._phase = self._checkpointer, _Phase.WATCHFUL
         is_pending = self._signals.received and not self._signals.has_stopped
         is_second_ctrl_c = isinstance(error, KeyboardInterrupt) and is_pending
         try:
             if is_second_ctrl_c and engine.background.outcome is None:
                 engine.background.abandon()  # the user will not wait
+                return
+            if error is not None and self._rescue and not self._signals.has_stopped:
+                self._leave_by_rescue(self._rescue)
                 return
             try:
                 if error is None:
@@ -445,7 +478,29 @@ class CheckpointManager:
             engine.background.abandon()
             raise
         finally:
+            self._check.stop(forget=True)
+            if self._rescue:
+                self._rescue.release()
             engine.release()
+
+    def _leave_by_rescue(self, rescue: Rescue) -> None:
+        """Only logs, so that the exception that goes on is the user's own."""
+        engine, prepares = self._checkpointer, self._callbacks.prepares_saves
+        try:
+            self._finish_background()
+            self._check.stop(forget=True)
+            before = functools.partial(self._notify, "before_save") if prepares else None
+            path = (checkpoint := engine.write(rescue.capture(before))).path
+            _log.warning("After the error, step %d was saved to %s", checkpoint.step, path)
+            self._notify("on_save", checkpoint)
+        except Doubt as doubt:
+            _log.warning("Nothing was saved after the error: %s.", doubt)
+        except Exception as failure:
+            _log.warning("Nothing was saved after the error: the save failed with %r", failure)
+        try:
+            self._close(is_clean=False)
+        except Exception as failure:
+            _log.warning("Closing the manager after the error failed with %r", failure)
 
     def _save_last(self) -> None:
         engine = self._checkpointer

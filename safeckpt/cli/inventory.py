@@ -45,7 +45,8 @@ class Item:
     @property
     def traits(self) -> dict[str, bool]:
         slim = bool(self.stored and self.stored.summary.slimmed)
-        return {"pinned": self.notes.pinned, "slim": slim}
+        rescue = bool(self.stored and self.stored.summary.rescue)
+        return {"pinned": self.notes.pinned, "slim": slim, "rescue": rescue}
 
     def complain_of_notes(self) -> None:
         for name in self.notes.damaged:
@@ -108,7 +109,10 @@ def saved_ranking(items: Iterable[Item]) -> tuple[str, str] | None:
 
 
 def candidates(items: Iterable[Item]) -> list[Candidate]:
-    return [Candidate(i.path, i.step or 0, i.metrics, i.status == "corrupt") for i in items]
+    return [
+        Candidate(i.path, i.step or 0, i.metrics, i.status == "corrupt", i.traits["rescue"])
+        for i in items
+    ]
 
 
 def mark(items: list[Item], ranking: tuple[str, str] | None) -> None:

@@ -144,6 +144,7 @@ def _head(stored: Stored, item: inventory.Item) -> str:
         ("size", human_size(summary.size)),
         ("ranks", summary.world_size if summary.world_size > 1 else None),
         ("metrics", inventory.metrics(item) or None),
+        ("rescue", "saved after an error" if summary.rescue else None),
         ("pinned", "yes" if item.notes.pinned else None),
         ("slim", f"without the state of {', '.join(summary.slimmed)}" if summary.slimmed else None),
         ("monitor", summary.monitor and f"{summary.monitor} ({summary.mode})"),

@@ -1,5 +1,6 @@
 """A ``torch.utils.data.DataLoader`` that resumes exactly."""
 
+import contextlib
 import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -53,6 +54,9 @@ class DataLoader(data.DataLoader[_T_co]):
         fingerprint: Whether to read a few samples before the first epoch, so that a resumed run
             can warn when its data is not the same.
     """
+
+    _listener: Callable[[Any], str | None] | None
+    _heard: str | None
 
     def __init__(
         self,
@@ -200,6 +204,9 @@ class DataLoader(data.DataLoader[_T_co]):
         return LoaderIterator(self, limit, self._tell)
 
     def _tell(self, batch: Any) -> None:
+        if self._listener:
+            with contextlib.suppress(Exception):  # a batch may be anything
+                self._heard = self._listener(batch) or self._heard
         if hooks.observer:
             hooks.observer.on_batch(self, batch)
 
@@ -220,6 +227,7 @@ class DataLoader(data.DataLoader[_T_co]):
         self._start_at(vars(self).pop("_point"))
 
     def _start_at(self, point: ResumePoint) -> None:
+        self._listener = self._heard = None
         self._position = Position(LoaderSet(NoManager()), point)
         self._counter = Counter(self._position, self._source.loop)
 
@@ -337,6 +345,14 @@ class Attached:
     @property
     def was_iterated(self) -> bool:
         return self._loader._was_iterated
+
+    def listen(self, digest: Callable[[Any], str | None] | None) -> None:
+        self._loader._listener, self._loader._heard = digest, None
+
+    def heard(self) -> str | None:
+        """The digest of the last batch, if the loop has got one since the last call."""
+        heard, self._loader._heard = self._loader._heard, None
+        return heard
 
     def capture(self, *, stopping: bool = False) -> dict[str, Any]:
         """With ``stopping``, training is over, so a pass that the loop left is not."""

@@ -55,5 +55,9 @@ class Group:
         """``work`` for another thread, in which it may agree while this one sends pulses."""
         return work
 
+    def regroup(self, what: str, seconds: float) -> bool:
+        """After an error: hang up, and tell whether every rank comes to this call in time."""
+        return True
+
     def close(self) -> None:
         """Hang up, so that no rank waits for this one. The next collective call connects anew."""

@@ -23,6 +23,8 @@ REMEDY = (
     "Every rank must build the manager and call restore(), step() and save(), in the same order. "
     'For a manager of one process alone, pass process_group="local".'
 )
+#: Of the timeout. Ranks that went on training give up at the full one, and cannot say why.
+PATIENT_SHARE = 0.9
 _REPORT_SECONDS = 30.0
 _SLICE = timedelta(seconds=0.5)  # a longer wait would hold up Ctrl-C
 _GRACE = timedelta(seconds=2)
@@ -84,8 +86,9 @@ class Link:
     def _patience(self, what: str) -> Iterator[float]:
         """The seconds waited so far, until they are too many."""
         started, report = time.monotonic(), _REPORT_SECONDS
-        # Ranks that went on training give up at the full timeout, and cannot say why.
-        while (waited := time.monotonic() - started) < 0.9 * self._timeout.total_seconds():
+        while (
+            waited := time.monotonic() - started
+        ) < PATIENT_SHARE * self._timeout.total_seconds():
             if waited >= report:
                 text = "Rank %d has waited %d s for the other ranks in %s. %s"
                 _log.warning(text, self._rank, waited, what, REMEDY)

@@ -4,6 +4,7 @@ Every collective call opens with the same small all-reduce, which says what call
 So ranks that are in different calls find that out, where they would otherwise wait for each other.
 """
 
+import contextlib
 import functools
 import math
 import pickle
@@ -11,13 +12,14 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from safeckpt.distributed.group import Group, Pulse, first
-from safeckpt.distributed.link import REMEDY, Link, within
+from safeckpt.distributed.link import PATIENT_SHARE, REMEDY, Link, within
 from safeckpt.distributed.tiers import Tiers, connect
 from safeckpt.errors import CorruptCheckpointError, MismatchError
 from safeckpt.torch_private.groups import store_of, timeout_of
@@ -77,6 +79,17 @@ class Ranks(Group):
             return work()
 
         return run
+
+    def regroup(self, what: str, seconds: float) -> bool:
+        self.close()  # which frees the ranks that wait for this one in another call
+        store, timeout = within(self._store, "regroup"), timedelta(seconds=seconds / PATIENT_SHARE)
+        try:
+            link = connect(what, store, self.rank, self.size, timeout)
+            with contextlib.closing(link):
+                self._finish(link, what, self._start(link, what, ()))
+        except MismatchError:
+            return False
+        return True
 
     def close(self) -> None:
         self._pending, self._steps, self._stride = None, 0, 1

@@ -71,6 +71,7 @@ class Reading(NamedTuple):
     step: int
     stored: Stored
     is_own: bool  # whether it is from this run's root or mirror
+    is_altered: bool  # by `skip`, `rename` or `new_hyperparameters`
 
 
 class Checkpointer:
@@ -179,7 +180,14 @@ class Checkpointer:
         is_own = writer.owns(Root(store, split(stored.path)[0]))
         # Now, in case warnings are errors.
         group.everywhere("restore()", lambda: restore.warn(is_own=is_own))
-        return Reading(checkpoint, restore, step, stored, is_own)
+        return Reading(
+            checkpoint,
+            restore,
+            step,
+            stored,
+            is_own,
+            bool(skipped or rename or new_hyperparameters),
+        )
 
     def apply(self, reading: Reading) -> None:
         earlier, self.half_restored = self.half_restored, reading.checkpoint.path
@@ -248,12 +256,7 @@ class Checkpointer:
         self.claim()
 
         def capture() -> tuple[Snapshot, dict[str, Any]]:
-            facts = {
-                "metrics": TreeEncoder().encode(plain_metrics(metrics), "metrics"),
-                "config": self._config_tree,
-                "monitor": retention.monitor,
-                "mode": retention.mode,
-            }
+            facts = self.facts(metrics)
             if metrics and retention.monitor and retention.monitor not in metrics:
                 text = "The metrics %s lack the monitor %r, so this checkpoint cannot be the best."
                 _log.warning(text, list(metrics), retention.monitor)
@@ -275,6 +278,14 @@ class Checkpointer:
         agreed = self.group.agree("save()", lambda: arguments.step_number(self.step), _one_step)
         self._restored_at, self.overlap.is_owed = None, False
         return Capture(snapshot, agreed, facts, started)
+
+    def facts(self, metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+        return {
+            "metrics": TreeEncoder().encode(plain_metrics(metrics), "metrics"),
+            "config": self._config_tree,
+            "monitor": self.writer.retention.monitor,
+            "mode": self.writer.retention.mode,
+        }
 
     def snapshot(self, *, stopping: bool = False, trial: bool = False) -> Snapshot:
         """This rank's state, encoded. Meanwhile its modules are unwrapped, so Ctrl-C must wait."""

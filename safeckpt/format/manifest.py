@@ -179,6 +179,8 @@ class Summary(BaseModel):
     slimmed: list[StrictStr] = []
     #: Spans of the root's names, without the first, that a rollback left behind before this save.
     abandoned: list[tuple[StrictStr, StrictStr]] = []
+    #: Whether ``save_on_error`` has made it.
+    rescue: bool = False
     versions: dict[str, StrictStr]
     metrics: Any = None  # a tree of plain values
     config: Any = None  # likewise

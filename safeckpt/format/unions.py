@@ -46,7 +46,12 @@ def cut_module(item: StoredObject, keeps: Callable[[str], bool]) -> StoredObject
 
 
 def cut_optimizer(
-    item: StoredObject, holds: Callable[[str], bool], updates: Callable[[str], bool], count: int
+    item: StoredObject,
+    holds: Callable[[str], bool],
+    updates: Callable[[str], bool],
+    count: int,
+    *,
+    has_empty: bool = False,
 ) -> StoredObject:
     """It ``holds`` some parameters in ``count`` groups, and has state for those it ``updates``."""
     groups = []
@@ -58,7 +63,7 @@ def cut_optimizer(
             for key in _MEMBERS
             if key in found
         }
-        if any(stay) or (at < count and not stay) or all(stay):
+        if any(stay) or (at < count and (has_empty or not stay)) or all(stay):
             groups.append(_with(group, lists))
     moments = _cut(children(item.state).get("state"), updates)
     state = _with(item.state, {"state": moments, "param_groups": groups})

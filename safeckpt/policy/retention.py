@@ -15,6 +15,7 @@ class Candidate:
     step: int
     metrics: Mapping[str, object]
     corrupt: bool = False
+    rescue: bool = False  # until it is scored it counts for no rule, so it pushes no other out
 
 
 class Rule(Protocol):
@@ -103,7 +104,8 @@ class Retention:
         if not self.deletes or not sound:
             return []
         latest = sound[-1]
-        kept = {one.name for rule in self._rules for one in rule.protected(sound)} | {latest.name}
+        kept = {one.name for rule in self._rules for one in _protected(rule, sound)}
+        kept |= {latest.name, *(one.name for one in _protected(KeepLast(1), sound))}
         # Higher steps are left by a rollback or a fallback, and stay until the run passes them.
         return [one for one in candidates if one.name not in kept and one.step <= latest.step]
 
@@ -112,7 +114,8 @@ class Retention:
         sound = [one for one in candidates if not one.corrupt]
         if self.keep_full is None or not sound:
             return []
-        full = {one.name for one in KeepLast(self.keep_full).protected(sound)}
+        full = {one.name for one in _protected(KeepLast(self.keep_full), sound)}
+        full.add(sound[-1].name)
         return [one for one in sound if one.name not in full and one.step <= sound[-1].step]
 
     def best(self, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -123,7 +126,12 @@ class Retention:
     def lasting(self, sound: Sequence[Candidate]) -> list[Candidate]:
         """Those that are not kept just for being recent."""
         rules = [rule for rule in self._rules if not isinstance(rule, KeepLast)]
-        return [c for rule in rules for c in rule.protected(sound)] if self.deletes else [*sound]
+        return [c for rule in rules for c in _protected(rule, sound)] if self.deletes else [*sound]
+
+
+def _protected(rule: Rule, sound: Sequence[Candidate]) -> Iterable[Candidate]:
+    ordinary = [one for one in sound if not one.rescue or one.metrics]
+    return rule.protected(ordinary) if ordinary else ()
 
 
 def ranked(candidates: Iterable[Candidate], monitor: str, mode: str) -> list[Candidate]:

@@ -74,6 +74,8 @@ class Restoring:
     resized: bool = False  # the number of ranks has changed
     #: The optimizers whose state was dealt over the ranks, and is now here whole.
     dealt: set[str] = field(default_factory=set)
+    #: By the id of their groups, the optimizers of a model that is split into other stages now.
+    regrouped: set[int] = field(default_factory=set)
     #: Moves the tensors in a value that was decoded on the CPU to where they were saved from.
     to_saved_devices: Callable[[Any], Any] = lambda value: value
     skipped: frozenset[str] = frozenset()

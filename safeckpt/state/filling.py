@@ -60,7 +60,8 @@ class Filling:
 
         With no ``limit`` it reads once, and takes only the shards that would be staged on a device.
         """
-        self._view, self._piece = view, min(max((limit or 0) // 2, 1 << 20), _MOST_PIECE)
+        # Well under the limit, since the allocator keeps a few pieces that have been freed.
+        self._view, self._piece = view, min(max((limit or 0) // 8, 1 << 20), _MOST_PIECE)
         self._progress = progress
         nodes, ahead = tensor_nodes(trees), {name for name, _ in view.stored.read_ahead}
         homes: dict[str, list[_Home | None]] = {}

@@ -1,14 +1,15 @@
 """Tells the gradients that an optimizer step has used from those that are still pending."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from safeckpt.torch_private.tensors import version
 
+K = TypeVar("K")
 Named = Iterable[tuple[str, torch.Tensor]]
 
 #: Stands for a gradient that the loop zeroes in place. Optimizers treat zeros and None differently.
@@ -25,6 +26,8 @@ class Gradients:
         self._overflow: torch.Tensor | None = None
         self._used: dict[int, _Use] = {}
         self._hooks: list[RemovableHandle] = []
+        #: While this is set to a result of ``keep``, captures give that.
+        self.as_of: dict[int, Any] | None = None
 
     @property
     def steps(self) -> int:
@@ -60,19 +63,46 @@ class Gradients:
             self._steps += 1
 
     def capture(self, named: Named) -> dict[str, Any]:
-        pending: dict[str, Any] = {}
+        if self.as_of is not None:
+            return {name: self.as_of[id(each)] for name, each in named if id(each) in self.as_of}
+        return {
+            name: ZEROS if is_zero else gradient for name, gradient, is_zero in self._unused(named)
+        }
+
+    def keep(self, parameters: Iterable[torch.Tensor]) -> Callable[[], dict[int, Any] | None]:
+        """The result gives what is pending now by its parameter's id, or None if that is lost."""
+        unused = self._unused([(id(each), each) for each in parameters if each.grad is not None])
+        # A used gradient is not held, since the loop is about to free it.
+        found = [(k, None if z is True else g, z, version(g)) for k, g, z in unused]
+
+        def pending() -> dict[int, Any] | None:
+            values: dict[int, Any] = {}
+            for key, gradient, is_zero, then in found:
+                if gradient is None or is_zero:
+                    values[key] = ZEROS
+                elif version(gradient) != then:
+                    return None
+                else:
+                    values[key] = gradient
+            return values
+
+        return pending
+
+    def _unused(
+        self, named: Iterable[tuple[K, torch.Tensor]]
+    ) -> Iterator[tuple[K, torch.Tensor, Any]]:
+        """Each gradient that the next step will meet, and whether as zeros. It does not wait."""
         for name, parameter in named:
             if not parameter.is_leaf or (gradient := parameter.grad) is None:
                 continue
             used, then, reused = self._used.get(id(parameter), (None, 0, False))
             if used is None or used() is not gradient:
-                pending[name] = gradient
+                yield name, gradient, False
             elif then == version(gradient):
                 if reused and _is_plain(gradient):
-                    pending[name] = ZEROS
+                    yield name, gradient, True
             else:
-                pending[name] = ZEROS if _is_plain(gradient) and not gradient.any() else gradient
-        return pending
+                yield name, gradient, _is_plain(gradient) and ~gradient.any().bool()
 
     def problems(
         self, owner: str, named: Mapping[str, torch.Tensor], saved: Mapping[str, Any]

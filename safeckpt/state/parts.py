@@ -38,9 +38,17 @@ def _names(registry: Registry) -> set[str]:
     return {f"{each.name}.{key}" for each in registry.of(ModuleAdapter) for key in each.names()}
 
 
-def cut(view: View, registry: Registry, renaming: Renaming, elsewhere: set[str]) -> set[str]:
-    """Changes the view. Returns the optimizers whose state has yet to be dealt to the ranks."""
+def cut(
+    view: View, registry: Registry, renaming: Renaming, elsewhere: set[str]
+) -> tuple[set[str], set[int]]:
+    """Changes the view.
+
+    Returns the optimizers whose state has yet to be dealt to the ranks, and by the id of their
+    groups those that hold another stage of the model than any that was saved.
+    """
     is_resized, dealt = view.stored.summary.world_size != len(registry.ranks or [0]), set()
+    has_stages = elsewhere or any(each.kind == "module" for each in view.parts.values())
+    regrouped = set()
 
     def is_here(stored: str) -> bool:
         """What no rank has stays, to be made or reported."""
@@ -64,15 +72,18 @@ def cut(view: View, registry: Registry, renaming: Renaming, elsewhere: set[str])
             if own and is_same and not adapter.deals_by_itself and _may_deal(adapter, view, name):
                 view.objects[name] = unions.cut_optimizer(own, is_here, is_here, count)
                 continue
-            theirs, count = held - updated, len(adapter.target.param_groups)
+            theirs, groups = held - updated, adapter.target.param_groups
+            if has_stages and not is_same:
+                regrouped.add(id(groups))
             view.objects[name] = unions.cut_optimizer(
                 item,
                 is_here,
                 partial(is_updated, theirs),
-                count,
+                len(groups),
+                has_empty=not all(group["params"] for group in groups),
             )
             dealt.update([adapter.name] if name in view.stored.body.dealt else [])
-    return dealt
+    return dealt, regrouped
 
 
 def _below(name: str, is_here: Callable[[str], bool]) -> Callable[[str], bool]:

@@ -54,7 +54,7 @@ class Registry:
         self.ranks, self.per_rank = ranks, per_rank
         self.gradients = Gradients()
         me = weakref.proxy(self)  # no cycle, so that a dropped manager frees its objects at once
-        shared = Shared(self.gradients, lambda: me._parameters(), lambda: me._tensors(), ranks)
+        shared = Shared(self.gradients, lambda: me.parameters(), lambda: me._tensors(), ranks)
         shared.save_frozen, shared.optimized = save_frozen, lambda: me._optimized()
         self.guard, self._save_frozen = shared.guard, save_frozen
         self.extra = ExtraAdapter("extra", {}, shared)
@@ -91,7 +91,7 @@ class Registry:
     def watch(self) -> None:
         self.gradients.watch(adapter.target for adapter in self.of(OptimizerAdapter))
 
-    def _parameters(self) -> dict[str, torch.Tensor]:
+    def parameters(self) -> dict[str, torch.Tensor]:
         return {k: v for adapter in self.adapters.values() for k, v in adapter.parameters()}
 
     def local_parameters(self) -> frozenset[str]:
@@ -99,14 +99,14 @@ class Registry:
         return self._select(self.per_rank).skipped if self.per_rank else frozenset()
 
     def _select(self, patterns: Collection[str]) -> Selection:
-        return Selection(patterns, {name: id(each) for name, each in self._parameters().items()})
+        return Selection(patterns, {name: id(each) for name, each in self.parameters().items()})
 
     def check_per_rank(self, agree: Agree) -> None:
         def judge(ranks: list[list[str]]) -> None:
             if unknown := set(ranks[0]).intersection(*ranks):
                 raise ValueError(
                     f"per_rank has {min(unknown)!r}, which matches no parameter on any rank. Give "
-                    f"dotted names or globs, as for {next(iter(self._parameters()), 'model.head')}."
+                    f"dotted names or globs, as for {next(iter(self.parameters()), 'model.head')}."
                 )
 
         if self.per_rank:
@@ -149,7 +149,7 @@ class Registry:
         return has_changed
 
     def _tensors(self) -> Iterator[torch.Tensor]:
-        yield from self._parameters().values()
+        yield from self.parameters().values()
         for adapter in self.of(ModuleAdapter):
             yield from adapter.target.buffers()
 

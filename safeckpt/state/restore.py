@@ -82,7 +82,7 @@ class Restore:
             )
         saved_size, self._size = stored.summary.world_size, len(registry.ranks or [0])
         view = View(stored, rank % saved_size)
-        dealt = parts.cut(view, registry, renaming, elsewhere)
+        dealt, regrouped = parts.cut(view, registry, renaming, elsewhere)
         modules = [adapter.name for adapter in registry.of(ModuleAdapter)]
         renamed = self._renamed = Renamed(view, renaming, modules)
         self._given = Remedy(renaming.rules, list(map(str, skip)))
@@ -107,6 +107,7 @@ class Restore:
             frozenset(renamed.homes.get(name, name) for name in stored.body.per_rank),
             resized=saved_size != self._size,
             dealt=dealt,
+            regrouped=regrouped,
             to_saved_devices=self._to_saved_devices,
             skipped=frozenset(self._skipped),
             selection=selection,

@@ -1,13 +1,14 @@
 """The whole state, encoded: trees, and payloads that still point at the live tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from safeckpt import devices, rng
 from safeckpt.format.encode import StateEncoder, TensorPayload
 from safeckpt.format.manifest import StoredObject, checksum
 from safeckpt.format.tree import children, references
-from safeckpt.state.base import Captured
+from safeckpt.state.base import Adapter, Captured
 from safeckpt.state.copies import leaves
 from safeckpt.state.dtensor import Unsharder, has_subclass_shards
 from safeckpt.state.guard import Guard
@@ -44,19 +45,35 @@ class Snapshot:
         self.guard.check(items, self.parameters)
 
 
-def take_snapshot(registry: Registry, *, stopping: bool = False, trial: bool = False) -> Snapshot:
-    """With ``stopping``, training is over. A ``trial`` leaves out what asking would disturb."""
-    devices.wait_for_kernels()
+def capture_all(
+    registry: Registry, asked: Sequence[Adapter[Any]], *, stopping: bool = False
+) -> dict[str, Captured]:
     for loader in registry.of(LoaderAdapter):
         loader.stopping = stopping
-    asked = [a for a in registry.adapters.values() if not (trial and a.minds_being_asked())]
     undo = [generator.hold() for generator in registry.of(GeneratorAdapter)]
     with rng.preserved() as random_state:  # someone's state_dict() may draw from a generator
         captured = {a.name: a.capture() for a in asked if a.kind not in ("generator", "rng")}
     for action in undo:
         action()
     captured |= {a.name: a.capture() for a in asked if a.kind == "generator"}
-    captured["rng"] = Captured(random_state)
+    return captured | {"rng": Captured(random_state)}
+
+
+def take_snapshot(
+    registry: Registry,
+    *,
+    stopping: bool = False,
+    trial: bool = False,
+    earlier: Mapping[str, Captured] = {},
+) -> Snapshot:
+    """With ``stopping``, training is over. A ``trial`` leaves out what asking would disturb.
+
+    The objects that have an ``earlier`` capture are not asked.
+    """
+    devices.wait_for_kernels()
+    wanted = [a for a in registry.adapters.values() if not (trial and a.minds_being_asked())]
+    found = capture_all(registry, [a for a in wanted if a.name not in earlier], stopping=stopping)
+    captured = {a.name: earlier.get(a.name) or found[a.name] for a in wanted}
 
     unsharder = Unsharder(registry.ranks)
     encoder = StateEncoder(unsharder)

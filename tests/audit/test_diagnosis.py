@@ -8,9 +8,9 @@ import torch
 
 from safeckpt.audit.diagnosis.verdict import diagnose
 from safeckpt.audit.processes.tail import tail
-from safeckpt.audit.recording.digests import text_of
 from safeckpt.audit.records import Batches, Live, Moment, Recording, Status, Tally, Value
 from safeckpt.cli import audit_report as report
+from safeckpt.state.digests import text_of
 
 
 def rank(batches="abc", live=None, **state):

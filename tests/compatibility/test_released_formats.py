@@ -43,7 +43,8 @@ def test_a_stored_file_has_its_values(stored):
 def test_stored_shards_restore_into_one_process(stored):
     model = torch.nn.Linear(2, 3)
     manager = safeckpt.CheckpointManager(stored / "sharded", model=model)
-    manager.restore().verify()
+    with pytest.warns(safeckpt.CheckpointWarning, match="extra differed between the 2 ranks"):
+        manager.restore().verify()
     assert_identical(model.state_dict(), run.linear().state_dict())
     assert manager.extra == {"rank": 0}
 

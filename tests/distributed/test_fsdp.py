@@ -218,7 +218,6 @@ def test_averages_pending_gradients_and_other_dtensors_come_back(run, tmp_path):
 
 def refusals(root):
     from torch.distributed._shard import sharded_tensor, sharding_spec
-    from torch.distributed.optim import ZeroRedundancyOptimizer
 
     def refused(error, pattern, **options):
         with pytest.raises(error, match=pattern):
@@ -230,8 +229,6 @@ def refusals(root):
     ragged = DTensor.from_local(torch.ones(rank() + 1), mesh, [Shard(0)], shape=(10,), stride=(1,))
     refused(UnsupportedTypeError, "ragged", objects={"ragged": ragged})
 
-    zero = ZeroRedundancyOptimizer(Net().parameters(), torch.optim.SGD, lr=1)
-    refused(UnsupportedTypeError, "ZeroRedundancyOptimizer", optimizer=zero)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch has deprecated both
         old = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"))

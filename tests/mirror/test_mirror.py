@@ -147,6 +147,7 @@ def test_a_mirror_with_checkpoints_is_not_written_to_without_a_restore(job, tmp_
         job(tmp_path / "other node").save(1)
 
 
+@pytest.mark.filterwarnings("ignore:extra differed between the 2 ranks")
 def test_a_run_of_the_first_release_gains_a_mirror(near, far):
     stored = Path(__file__).parents[1] / "compatibility/v1/sharded"
     shutil.copytree(stored, near)

@@ -21,8 +21,8 @@ from torch.utils import data
 
 from safeckpt import rng
 from safeckpt.audit.recording import loops
-from safeckpt.audit.recording.digests import ARRAYS, is_number, local_part, text_of
 from safeckpt.audit.records import Live
+from safeckpt.state.digests import ARRAYS, is_number, local_part, text_of
 from safeckpt.state.registry import Registry
 from safeckpt.torch_private.audited import SCHEDULER_BOOKKEEPING, persistent_buffers
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from safeckpt import rng
-from safeckpt.audit.recording.digests import ARRAYS, SCALARS, text_of
 from safeckpt.audit.records import Value
+from safeckpt.state.digests import ARRAYS, SCALARS, global_streams, text_of
 from safeckpt.state.registry import Registry
 
 _RATE = re.compile(r"\['param_groups'\]\[\d+\]\['lr'\]$")
@@ -30,12 +30,7 @@ def registered_state(registry: Registry, global_step: int) -> dict[str, Value]:
                 table.update(_flat(name, adapter.capture().state, adapter.kind, 0))
     finally:  # someone's state_dict() may draw from it
         rng.set_global_state(random)
-    streams = {name: random[name] for name in ("torch", "numpy", "python")}
-    for device, each in random["devices"].items():
-        streams[device] = each["states"][each["current"]]
-    for name, state in streams.items():
-        table[f"{name}'s global generator"] = Value("random", text_of(state))
-    return table
+    return table | {name: Value("random", text) for name, text in global_streams(random).items()}
 
 
 def _flat(name: str, value: Any, owner: str, depth: int) -> Iterator[tuple[str, Value]]:

@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
-from safeckpt.audit.recording.digests import text_of
 from safeckpt.audit.recording.live import live_state
 from safeckpt.audit.recording.registered import registered_state
 from safeckpt.audit.recording.roots import Roots
@@ -26,6 +25,7 @@ from safeckpt.audit.records import Batches, Moment, Status, Tally, copy_root
 from safeckpt.data.loader import DataLoader
 from safeckpt.distributed.group import Group
 from safeckpt.manager import CheckpointManager
+from safeckpt.state.digests import text_of
 from safeckpt.state.registry import Registry
 from safeckpt.torch_private.audited import dataset_of
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils import data
 
 from safeckpt.data.loader import DataLoader
+from safeckpt.data.seeds import reach
 from safeckpt.errors import MismatchError, warn
 from safeckpt.integrations.loaders import resumable
 from safeckpt.integrations.pl import private
@@ -39,6 +40,16 @@ def converted(loader: Any, *, seed: int | None = None) -> Any:
         "dataset to a torch DataLoader."
     )
     return loader
+
+
+def has_own_streams(loader: Any) -> bool:
+    """Whether its next pass goes on with random streams that no checkpoint has."""
+    if not isinstance(loader, data.DataLoader) or isinstance(loader, DataLoader):
+        return False
+    parts = ("dataset", "collate_fn", "sampler", "generator")
+    return loader.persistent_workers or bool(
+        reach.generators({k: getattr(loader, k) for k in parts})
+    )
 
 
 class _Source:

@@ -17,7 +17,7 @@ from safeckpt.data.loader import DataLoader
 from safeckpt.errors import bullets, warn
 from safeckpt.integrations.options import TRAINER
 from safeckpt.integrations.patching import replaced
-from safeckpt.integrations.pl.feed import Dormant, Feed, converted
+from safeckpt.integrations.pl.feed import Dormant, Feed, converted, has_own_streams
 from safeckpt.integrations.pl.private import Loops
 from safeckpt.integrations.pl.record import Record
 from safeckpt.manager import CheckpointManager, forgo_last_save, mark, replay, step_to
@@ -178,13 +178,10 @@ class Fit:
             stock()
 
     def _begin_validation(self, stock: Callable[[], None]) -> None:
-        """Persistent workers would go on with random streams that no checkpoint has."""
         combined = self._loops.combined_for_validation
-        loaders = combined.flattened
-        persistent = (getattr(each, "persistent_workers", False) for each in loaders)
         combined.flattened = [
-            converted(each, seed=0) if yes else each
-            for each, yes in zip(loaders, persistent, strict=True)
+            converted(each, seed=0) if has_own_streams(each) else each
+            for each in combined.flattened
         ]
         for each in combined.flattened:
             if isinstance(each, DataLoader):

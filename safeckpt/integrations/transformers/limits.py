@@ -55,6 +55,11 @@ def check_setup(trainer: Any) -> None:
             f"optim={args.optim.value!r} keeps its state in hooks, where no checkpoint gets it, "
             "so a resume will not be exact. Choose the optimizer that is not layerwise."
         )
+    if getattr(collator := trainer.data_collator, "seed", None) and hasattr(collator, "create_rng"):
+        warn(
+            f"With a seed, {type(collator).__name__} makes a generator that no checkpoint has, so "
+            "a resume will not be exact. Leave its seed out: the trainer's decides the masks."
+        )
     if private.buffers_batches(trainer):
         warn(
             f"{type(trainer).__name__} keeps generated batches for later steps, and no checkpoint "

@@ -148,7 +148,9 @@ class Overrides(_Base):  # type: ignore[misc]
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         if self._safe_run and self._safe_run.is_returning:  # eval_on_start, which the run has had
             return {}
-        return super()._evaluate(*args, **kwargs)
+        # Persistent workers would go on with random streams that no checkpoint has.
+        with replaced(self.args, "dataloader_persistent_workers", False):
+            return super()._evaluate(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._safe_run is None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from safeckpt.data.loader import DataLoader
 from safeckpt.errors import UnsupportedTypeError, warn
 from safeckpt.format.tree import Member
 from safeckpt.imported import imported_types
@@ -36,13 +37,16 @@ def refuse_own_loader(name: str, value: Any) -> None:
 
 
 def parts(name: str, accelerator: Any) -> Iterator[tuple[str, Any]]:
-    """What ``save_state`` would save besides the models and the loaders."""
+    """What ``save_state`` would save besides the models, and the loaders that ``prepare`` made."""
     held = private.held(accelerator)
     if accelerator.scaler is not None:
         yield f"{name}.scaler", accelerator.scaler
     for kind in "optimizers", "schedulers", "objects":
         for number, each in enumerate(getattr(held, kind)):
             yield f"{name}.{kind}.{number}", each
+    for number, each in enumerate(held.loaders):
+        if isinstance(each, DataLoader):
+            yield f"{name}.loaders.{number}", each
 
 
 class AcceleratorAdapter(Adapter[Any]):

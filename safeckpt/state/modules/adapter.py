@@ -44,12 +44,12 @@ class ModuleAdapter(Adapter[nn.Module]):
 
     def __init__(self, name: str, target: nn.Module, shared: Shared) -> None:
         super().__init__(name, target, shared)
-        survey = self._survey()
+        survey = self.survey()
         named = shared.just_found[name] = survey.parameters
         self._trainables = Trainables(name, named, shared.gradients)
         self._warned: set[str] = set()
         # These refuse what this torch does not let us store, now and not hours into the run.
-        self._wrappers()
+        self.wrappers()
         fsdp.records(name, target, named)
         dtensor.require_placements(name, named)
         shared.guard.note(f"{name}/", survey.tensors())
@@ -65,27 +65,27 @@ class ModuleAdapter(Adapter[nn.Module]):
     def before_restore(self) -> None:
         """What the script does to the module before it restores, it will do in a resume too."""
         if self._is_as_built:
-            self._note_built(self._survey())
+            self._note_built(self.survey())
             self._is_as_built = False
 
     def after_restore(self) -> None:
-        self.shared.guard.narrow(f"{self.name}/", lambda: self._survey().tensors())
+        self.shared.guard.narrow(f"{self.name}/", lambda: self.survey().tensors())
 
     def unchanged(self, *, just_built: bool) -> Parts:
-        return self.base.unchanged(self._survey(), just_built=just_built) if self.base else {}
+        return self.base.unchanged(self.survey(), just_built=just_built) if self.base else {}
 
     def identities(self) -> dict[str, Hashable]:
-        return identities(self._survey(), f"{self.name}.")
+        return identities(self.survey(), f"{self.name}.")
 
-    def _wrappers(self) -> list[Any]:
+    def wrappers(self) -> list[Any]:
         return ddp.wrappers_in(self.name, self.target, self.shared.ranks)
 
-    def _survey(self) -> Survey:
+    def survey(self) -> Survey:
         fsdp.reshard(self.target)
         return Survey(self.target, self.name)
 
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
-        named = self.shared.just_found.get(self.name) or self._survey().parameters
+        named = self.shared.just_found.get(self.name) or self.survey().parameters
         return ((f"{self.name}.{key}", value) for key, value in named.items())
 
     def _once(self, notice: str | None) -> None:
@@ -94,10 +94,10 @@ class ModuleAdapter(Adapter[nn.Module]):
             warn(notice)
 
     def capture(self) -> Captured:
-        survey, self._is_as_built = self._survey(), False
+        survey, self._is_as_built = self.survey(), False
         named, state = survey.parameters, survey.state_dict()
         notes = {"eval": survey.evaluating(), **self._trainables.capture(named)}
-        if wrappers := self._wrappers():
+        if wrappers := self.wrappers():
             notes["ddp"] = list(map(ddp.capture, wrappers))
             self._once(ddp.without_buckets(self.name, wrappers, "saved"))
         if unreduced := fsdp.capture(self.name, self.target, named):
@@ -134,7 +134,7 @@ class ModuleAdapter(Adapter[nn.Module]):
         return {"made": changes.made} | {key: value for key, value in notes.items() if value}
 
     def counterparts(self, outline: Saved) -> Iterator[tuple[Any, Any]]:
-        survey = self._survey()
+        survey = self.survey()
         tensors = survey.tensors()
         yield from paired(outline.state, tensors | survey.state_dict())
         yield from paired(outline.notes.get("omitted", {}), tensors)
@@ -142,16 +142,16 @@ class ModuleAdapter(Adapter[nn.Module]):
 
     def names(self) -> set[str]:
         """Its keys, and with a dot at the end the paths of its parts."""
-        survey = self._survey()
+        survey = self.survey()
         return {*survey.tensors(), *survey.state_dict(), *(f"{path}." for path in survey.modules)}
 
     def homes(self, outline: Saved, selection: Selection) -> Iterator[tuple[Any, Any, bool]]:
-        found = fillable(self._survey(), outline.state, outline.notes, selection, f"{self.name}.")
+        found = fillable(self.survey(), outline.state, outline.notes, selection, f"{self.name}.")
         return ((outline.state[key], tensor, True) for key, tensor in found.items())
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         (state, notes), selection, prefix = saved, restoring.selection, f"{self.name}."
-        before = self._survey()
+        before = self.survey()
         changed = self._structure.changes(before).made | notes.get("made", {})
         loading = Loading(before, state, notes, selection, prefix, self._structure)
         restoring.after_checks.callback(loading.staging.turn, False)
@@ -173,15 +173,15 @@ class ModuleAdapter(Adapter[nn.Module]):
         notes = _selected(notes, survey.parameters, selection, prefix)
         named = selection.taken(survey.parameters, prefix)
         apply_trainables = self._trainables.check(named, notes, restoring)
-        apply_ddp = ddp.check(self.name, self._wrappers(), notes, restoring)
+        apply_ddp = ddp.check(self.name, self.wrappers(), notes, restoring)
         apply_fsdp = fsdp.check(self.name, self.target, survey.parameters, notes, restoring)
 
         def apply() -> None:
             if notice := loading.apply()[1]:
                 restoring.afterwards.append(notice)
             if changed:
-                retie(self._survey(), selection.taken(changed, prefix), stored)
-            loaded = self._survey()
+                retie(self.survey(), selection.taken(changed, prefix), stored)
+            loaded = self.survey()
             loaded.set_modes(evaluating)
             apply_trainables(selection.taken(loaded.parameters, prefix))
             apply_ddp()
@@ -190,18 +190,18 @@ class ModuleAdapter(Adapter[nn.Module]):
         return apply
 
     def mark(self) -> Any:
-        survey = self._survey()
+        survey = self.survey()
         return {"eval": survey.evaluating(), "frozen": frozen_in(survey.parameters)}
 
     def rewind(self, mark: Any) -> None:
-        survey = self._survey()
+        survey = self.survey()
         survey.set_modes(set(mark["eval"]))
         freeze(survey.parameters, set(mark["frozen"]))
 
     def hold(self) -> Action:
-        survey = self._survey()
+        survey = self.survey()
         evaluating, undo_trainables = survey.evaluating(), self._trainables.hold(survey.parameters)
-        modules, undo_ddp = survey.modules.values(), ddp.hold(self._wrappers())
+        modules, undo_ddp = survey.modules.values(), ddp.hold(self.wrappers())
         slots = [(each, *item) for each in modules for item in buffers(each).items()]
         extras = [(each, copied(each.get_extra_state())) for each in modules if _has_extra(each)]
         tensors = (*self.target.named_buffers(), *survey.parameters.items())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Shared, nothing
-from safeckpt.state.copies import copied, differences, require_storable
+from safeckpt.state.copies import copied, differences, require_storable, same
 from safeckpt.state.optim import lr_state
 from safeckpt.state.optim.hyperparameters import Rescale, base_rate, merged, reordered
 from safeckpt.torch_private.stateful import LAST_RATES, NESTED, require_scheduler
@@ -44,6 +44,8 @@ class SchedulerAdapter(Adapter[Any]):
             for at in saved.notes.get("own_functions", ())
             if at >= len(self.target.optimizer.param_groups)
         ]
+        if id(self.target.optimizer.param_groups) in restoring.regrouped:
+            return self._regrouped(state, built["state"], restoring)
         order = restoring.group_order.get(id(self.target.optimizer.param_groups))
         if order and order != sorted(order):
             trees = [state, built]
@@ -63,6 +65,26 @@ class SchedulerAdapter(Adapter[Any]):
         def apply() -> None:
             self.rewind([state])
             self._built = built
+
+        return apply
+
+    def _regrouped(self, state: Any, built: Any, restoring: Restoring) -> Action:
+        """The state is another stage's, so what goes by group comes from the optimizer's groups."""
+
+        def lists(tree: Any) -> Any:
+            return _without(tree, lambda key: key == LAST_RATES or key not in (*_BY_GROUP, NESTED))
+
+        if not same(lists(state), lists(built)):
+            restoring.problems.append(
+                f"{self.name}: training has changed its settings for each group, which cannot "
+                "follow them into another split. Restore on the saved split"
+            )
+
+        def apply() -> None:
+            groups = self.target.optimizer.param_groups
+            rates = {"base_lrs": list(map(base_rate, groups))}
+            rates[LAST_RATES] = [group["lr"] for group in groups]
+            self.rewind([_with_lists(state, self._script["state"], rates)])
 
         return apply
 
@@ -99,3 +121,19 @@ def _settings(old: Any, new: Any) -> tuple[Any, Any]:
         pairs = list(map(_settings, old, new))
         return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     return old, new
+
+
+def _without(state: Any, drops: Callable[[str], bool]) -> Any:
+    kept = {key: item for key, item in state.items() if not drops(key)}
+    return kept | (
+        {NESTED: [_without(one, drops) for one in kept[NESTED]]} if NESTED in kept else {}
+    )
+
+
+def _with_lists(state: Any, script: Any, rates: dict[str, list[Any]]) -> Any:
+    """``state``, with the lists by group of ``rates``, or else of the script."""
+    lists = {key: rates.get(key, script.get(key)) for key in _BY_GROUP if key in state}
+    if NESTED in state:
+        pairs = zip(state[NESTED], script[NESTED], strict=True)
+        lists[NESTED] = [_with_lists(saved, built, rates) for saved, built in pairs]
+    return {**state, **lists}

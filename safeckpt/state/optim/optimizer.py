@@ -138,7 +138,9 @@ class OptimizerAdapter(Adapter[Optimizer]):
         registered, loose = self._tensors()
         tensors = registered | loose
         state, notes = saved = _selected(saved, tensors, restoring.selection)
-        problems = self._misfits(saved, tensors, loose)
+        is_regrouped = id(self.target.param_groups) in restoring.regrouped
+        problems = _unsplittable(saved, loose, restoring) if is_regrouped else []
+        problems = problems or self._misfits(saved, tensors, loose)
         order, unmatched = ([], []) if problems else self._match(saved, tensors, restoring)
         if problems := problems or unmatched:
             restoring.problems += [f"{self.name}: {problem}" for problem in problems]
@@ -154,7 +156,9 @@ class OptimizerAdapter(Adapter[Optimizer]):
         apply_loose = self._loose.check(loose, notes, restoring)
         groups = reordered(state["param_groups"], order)
         built = {**notes["built"], "groups": reordered(notes["built"]["groups"], order)}
-        if restoring.new_hyperparameters:
+        if is_regrouped:  # the record is of another stage's groups
+            built = self._script
+        elif restoring.new_hyperparameters:
             groups = [updated(group, at, built, self._script) for at, group in enumerate(groups)]
             built = self._script
         else:
@@ -329,3 +333,16 @@ def _uncast(loaded: Any, saved: Any, like: torch.Tensor | None) -> Any:
     if type(saved) is deque and type(loaded) is deque:
         return deque(_uncast(list(loaded), list(saved), like), saved.maxlen)
     return saved if isinstance(saved, str | bytes) else loaded
+
+
+def _unsplittable(saved: Saved, loose: dict[str, torch.Tensor], restoring: Restoring) -> list[str]:
+    """What keeps it from following its parameters into other stages."""
+    stored = (name for group in saved.state["param_groups"] for name in group["params"])
+    if loose or any(name.startswith("#") for name in stored):
+        return [
+            "it trains a tensor of no registered module, which cannot be found in another split. "
+            "Restore on the saved split, make it a parameter of its stage, and save again"
+        ]
+    if restoring.new_hyperparameters:
+        return ["change the split in one restore, and the hyperparameters in a later one"]
+    return []

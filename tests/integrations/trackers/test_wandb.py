@@ -81,7 +81,9 @@ def test_a_preempted_run_is_marked_so_and_the_next_job_continues_it(job):
     assert "preempting" not in second and second["exit"][0].exit_code == 0
 
 
-def test_ctrl_c_does_not_have_a_sweep_requeue_the_run(job):
+def test_ctrl_c_does_not_have_a_sweep_requeue_the_run(job, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # `&` has it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         job("root", stop=signal.SIGINT)
     assert "preempting" not in records.jobs(".")[0]

@@ -1,4 +1,4 @@
-"""Short texts that are equal for equal values, in any process."""
+"""Short texts that are equal for equal values, in any process: for the audit and resume checks."""
 
 import dataclasses
 import itertools
@@ -18,6 +18,7 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, PurePa
 ARRAYS = (torch.Tensor, np.ndarray)
 _DEEPEST = 12
 _LONGEST = 48
+_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def text_of(value: Any, most: int | None = None) -> str:
@@ -37,7 +38,7 @@ def text_of(value: Any, most: int | None = None) -> str:
 
 
 def is_number(tensor: torch.Tensor) -> bool:
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and _is_dense(tensor)
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor)
     return plain and tensor.numel() == 1
 
 
@@ -48,7 +49,31 @@ def local_part(tensor: Any) -> torch.Tensor:
     return part.detach()
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """Values from all over a dense tensor, on its device."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    bits = tensor.view(_BY_SIZE.get(tensor.element_size(), tensor.dtype))  # any dtype can be taken
+    places = torch.from_numpy(_spread(tensor.numel(), most)).to(tensor.device)
+    return bits.take(places).view(tensor.dtype)
+
+
+def _spread(count: int, most: int) -> "np.ndarray[Any, Any]":
+    """By the golden ratio, since an even stride could keep to one column."""
+    if count <= most:
+        return np.arange(count)
+    return (np.arange(most) * 0.6180339887498949 % 1 * count).astype(np.int64)
+
+
+def global_streams(state: dict[str, Any]) -> dict[str, str]:
+    """By name, the digest of each generator in a result of ``rng.get_global_state``."""
+    version, words, gauss = state["python"]
+    streams = {"torch": state["torch"], "numpy": state["numpy"]}
+    streams["python"] = version, np.array(words, np.uint32), gauss
+    streams |= {kind: each["states"][each["current"]] for kind, each in state["devices"].items()}
+    return {f"{name}'s global generator": text_of(each) for name, each in streams.items()}
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
     try:
@@ -62,13 +87,15 @@ def _written(value: Any) -> str:
 
 
 def _feed(digest: xxhash.xxh3_64, value: Any, most: int | None, depth: int) -> None:
-    if isinstance(value, SCALARS):
+    if most and isinstance(value, str | bytes):
+        digest.update(_written((len(value), value[:most])).encode())
+    elif isinstance(value, SCALARS):
         digest.update(_written(value).encode() + b",")
     elif isinstance(value, torch.Tensor):
         _feed_tensor(digest, value, most)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         digest.update(f"{value.dtype}{value.shape}".encode())
-        digest.update(value.flat[:most].tobytes())
+        digest.update(value.flat[_spread(value.size, most)].tobytes() if most else value.tobytes())
     elif depth < _DEEPEST and (parts := _parts(value)) is not None:
         digest.update(b"(")
         for part in itertools.islice(parts, most):
@@ -106,9 +133,9 @@ def _feed_tensor(digest: xxhash.xxh3_64, tensor: torch.Tensor, most: int | None)
     elif tensor.layout is not torch.strided:
         sparse = tensor.to_dense().to_sparse() if tensor.is_mkldnn else tensor.to_sparse()
         return _feed(digest, (sparse.coalesce().indices(), sparse.coalesce().values()), most, 0)
-    if _is_dense(tensor):
-        if most and tensor.numel() > most:  # rows from all over it
-            tensor = tensor[:: min(tensor.numel() // most, len(tensor))]
+    if is_dense(tensor):
+        if most and tensor.numel() > most:
+            tensor = sample(tensor, most)
         for block in blocks(tensor):
             digest.update(block)
     return None

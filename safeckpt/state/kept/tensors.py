@@ -1,0 +1,136 @@
+"""Many tensors at once: copies of the small ones, and signs of a change in the large."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from safeckpt.format.subclasses import inner_tensors
+from safeckpt.state.dtensor import is_dtensor
+from safeckpt.torch_private.dtensor import local
+from safeckpt.torch_private.tensors import plain_view, version
+
+SMALL_BYTES = 256 << 10
+_SAMPLE = 32
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+
+Named = Sequence[tuple[str, torch.Tensor]]
+
+
+class Doubt(Exception):
+    """Why the state of the last step cannot be had."""
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    return _is_dense(tensor) and _span(tensor) * tensor.element_size() <= SMALL_BYTES
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_odd = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not is_odd
+
+
+def _span(tensor: torch.Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that hold its values."""
+    if type(tensor) in _PLAIN or is_lazy(tensor):
+        return [tensor] if _is_dense(tensor) and tensor.data_ptr() else []
+    inner = [local(tensor)] if is_dtensor(tensor) else list(inner_tensors(tensor).values())
+    return [part for each in inner or [plain_view(tensor)] for part in _parts(each)]
+
+
+def addresses(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    try:
+        if _PLAIN.issuperset(map(type, tensors)):
+            return list(map(torch.Tensor.data_ptr, tensors))
+    except RuntimeError:  # one is sparse
+        pass
+    return [[part.data_ptr() for part in _parts(each)] for each in tensors]
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(version, tensors))
+    except RuntimeError:
+        return [0 if each.is_inference() else version(each) for each in tensors]
+
+
+class _Gathering:
+    """Copies runs of values into memory that it has set aside, in one call for each dtype."""
+
+    def __init__(self, runs: Sequence[torch.Tensor]) -> None:
+        groups: dict[object, list[int]] = {}
+        for at, run in enumerate(runs):
+            groups.setdefault((run.device, run.dtype), []).append(at)
+        self._calls = []
+        self.copies = list(runs)
+        for places in groups.values():
+            some = [runs[at] for at in places]
+            flat = some[0].new_empty(sum(map(len, some)))
+            self._calls.append((some, flat))
+            for at, copy in zip(places, flat.split(list(map(len, some))), strict=True):
+                self.copies[at] = copy
+
+    def take(self) -> None:
+        for some, flat in self._calls:
+            torch.cat(some, out=flat)
+
+
+def _run(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """Values from the middle of its memory."""
+    count = min(most, span := _span(tensor))
+    return tensor.detach().as_strided((count,), (1,), tensor.storage_offset() + (span - count) // 2)
+
+
+class Copies:
+    """Of small tensors. Each ``take`` overwrites the last."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors, self._addresses = tensors, addresses(tensors)
+        with torch.inference_mode(False):
+            self._gathering = _Gathering([_run(each, _span(each)) for each in tensors])
+            pairs = zip(tensors, self._gathering.copies, strict=True)
+            self.by_id = {id(t): copy.as_strided(t.shape, t.stride()) for t, copy in pairs}
+
+    def have_moved(self) -> bool:
+        return addresses(self._tensors) != self._addresses
+
+    def take(self) -> None:
+        self._gathering.take()
+
+
+class Watch:
+    """Notes the address, the version and a sample of each tensor."""
+
+    def __init__(self) -> None:
+        self._addresses: list[Any] | None = None
+
+    def note(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+        self._names, self._tensors, self._versions = names, tensors, versions(tensors)
+        if (now := addresses(tensors)) != self._addresses:
+            parts = [(at, part) for at, each in enumerate(tensors) for part in _parts(each)]
+            with torch.inference_mode(False):
+                self._runs = [(at, _run(part, _SAMPLE)) for at, part in parts]
+                self._samples = _Gathering([run for _, run in self._runs])
+            self._addresses = now
+        self._samples.take()
+
+    def check(self, *, quick: bool = False) -> None:
+        """Raises if one has changed. Being ``quick``, it reads nothing from a device."""
+        then = zip(self._addresses or (), self._versions, strict=True)
+        now = zip(addresses(self._tensors), versions(self._tensors), strict=True)
+        changed = [at for at, (a, b) in enumerate(zip(then, now, strict=True)) if a != b]
+        if not (changed or quick):
+            pairs = zip(self._runs, self._samples.copies, strict=True)
+            changed = [at for (at, run), sample in pairs if _bytes(run) != _bytes(sample)]
+        if changed:
+            raise Doubt(f"{self._names[changed[0]]} has changed since the last step()")
+
+
+def _bytes(run: torch.Tensor) -> Any:
+    return run.cpu().view(torch.uint8).tolist()
