@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
 
+from safeckpt import hooks
 from safeckpt.catalog import Catalog, open_at, parse_which, pick, read_from, still_at
 from safeckpt.errors import (
     CheckpointNotFoundError,
@@ -79,6 +80,8 @@ class Checkpoint:
     def _add(self, kind: str, value: dict[str, Any]) -> None:
         if self._kind is StoredFile:
             raise ValueError(f"{self.path} is a single file, which takes no metrics and no pins.")
+        if hooks.observer and hooks.observer.stand_in(self.path, "write"):
+            return  # an audit changes no real checkpoint
         while True:
             path = self._place()
             if kind == "pin" and path != self._path:

@@ -16,15 +16,6 @@ class Value(NamedTuple):
     text: str  # a small value itself, or a digest
 
 
-class Live(NamedTuple):
-    """Something that the script holds and no manager does."""
-
-    kind: str
-    text: str
-    #: "kept" from step to step; "passing", as the loop sets it anew; or "aside", as a log is.
-    role: str = "kept"
-
-
 class Batches(NamedTuple):
     """What one loader has handed out since the last step."""
 
@@ -42,7 +33,8 @@ class Moment(BaseModel):
     step: int
     batches: dict[str, Batches] = {}
     state: dict[str, Value] = {}
-    live: dict[str, Live] = {}
+    #: What the script holds and no manager does.
+    live: dict[str, Value] = {}
 
 
 class Tally(BaseModel):
@@ -65,16 +57,23 @@ class Status(BaseModel):
     lead: int | None = None  # the manager that reached the step to save at
     saved_at: int | None = None
     closer: int | None = None  # the manager at whose step the process stopped
+    #: The places in the script, as file and line, that have called ``save()``.
+    sites: list[str] = []
+    site: str | None = None  # the one whose save is the checkpoint, if it is not the audit's
 
     @property
     def is_training(self) -> bool:
-        return any(tally.calls or tally.compared for tally in self.managers)
+        return self.lead is not None or any(each.calls or each.compared for each in self.managers)
 
 
 class Plan(BaseModel):
     version: str = __version__
     at: int | None = None
     steps: int | None = None
+    #: Take the checkpoint from the script's own save at this place, if that comes by ``at``.
+    site: str | None = None
+    #: After its first step, a resume gets the first run's registered state and these variables.
+    put_back: list[str] | None = None
     #: For a resume, how each rank ended the first run.
     first: dict[int, Status] = {}
 
@@ -97,6 +96,8 @@ class Folder:
         self.reached = self.path / "reached"  # holds the id of each Python that the audit is in
         self.refused = self.path / "refused"  # says why a Python could not be watched
         self.kept = self.path.parent / "kept"  # the roots as they were at the checkpoint
+        self.next = self.path.parent / "next"  # the same, a step later
+        self.values = self.path.parent / "values"  # the script's variables then, by rank
         self.lock = self.path.parent / "lock"  # held for as long as the audit lives
 
     def write_status(self, status: Status) -> None:

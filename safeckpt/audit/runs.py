@@ -9,6 +9,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -19,6 +20,7 @@ from safeckpt.audit.processes.launch import CannotAudit as CannotAudit
 from safeckpt.audit.processes.launch import check_command, launch
 from safeckpt.audit.processes.tail import tail
 from safeckpt.audit.records import Folder, Plan, Recording, copy_root
+from safeckpt.storage.root import Name
 
 
 def audit(
@@ -28,8 +30,40 @@ def audit(
     with _ending_cleanly(), tempfile.TemporaryDirectory(prefix="safeckpt-audit-") as scratch:
         runs = _Runs(command, Path(scratch), say)
         with FileLock(runs.folder.lock):
-            first = runs.first(at, steps)
-            return diagnose(first, lambda alike: runs.resume(first, alike), hashes_vary=runs.vary)
+            return _each_save(runs, at, steps)
+
+
+def _each_save(runs: "_Runs", at: int | None, steps: int | None) -> Verdict:
+    """The audit's own checkpoint, then each ``save()`` of the script, then the one at its end."""
+    first = runs.first(at, steps)
+    status, ended = first[min(first)].status, runs.as_it_ended(first)
+    verdict = runs.diagnose(first)
+    verdict.saves = [_named(status.site)]
+
+    def others() -> Iterator[tuple[str, Run]]:
+        for site in (each for each in status.sites if each != status.site):
+            if run := runs.first_at(site, verdict.last_step, steps):
+                yield _named(site), run
+            else:
+                verdict.notes.setdefault("missed", []).append(_named(site))
+        if ended:
+            runs.keep_the_end()
+            yield "the save at the end", ended
+
+    for name, run in () if verdict.difference else others():
+        verdict.saves.append(name)
+        if (other := runs.diagnose(run)).difference:
+            other.saves = verdict.saves
+            if run is not ended and other.cause != "unregistered":  # as step()'s has shown
+                other.cause, other.suspects = "early-save", {name: "save"}
+            return other
+    if status.closer is not None and not verdict.difference:
+        verdict.notes["later"] = [str(verdict.last_step)]
+    return verdict
+
+
+def _named(site: str | None) -> str:
+    return f"save() at {os.path.basename(site)}" if site else "step()"
 
 
 class _Runs:
@@ -41,7 +75,12 @@ class _Runs:
         chosen = os.environ.get("PYTHONHASHSEED", "")
         self.vary = not chosen.isdecimal()
         self._hash_seed = _new_hash_seed() if self.vary else chosen
+        self._resumes, self._end = 0, scratch / "end"
+
+    def diagnose(self, first: Run) -> Verdict:
         self._resumes = 0
+        resume, put_back = partial(self._resume, first), partial(self._put_back, first)
+        return diagnose(first, resume, put_back, hashes_vary=self.vary)
 
     def first(self, at: int | None, steps: int | None) -> Run:
         self._say("running the script from its start")
@@ -63,17 +102,48 @@ class _Runs:
         middle = calls[(len(calls) - 1) // 2]
         if at is None:
             self._say(f"it ended at step {calls[-1]}, so the checkpoint moves to step {middle}")
-            shutil.rmtree(self.folder.kept, ignore_errors=True)
             return self.first(middle, steps)
         raise self._failure(
             f"The script ended at step {calls[-1]}, so no step came after a checkpoint at step "
             f"{at}. Pass --at {max(middle, 1)}, or let it train for longer."
         )
 
-    def resume(self, first: Run, alike: bool) -> Run:
-        plan = Plan(first={rank: recording.status for rank, recording in first.items()})
+    def first_at(self, site: str, until: int, steps: int | None) -> Run | None:
+        self._say(f"running the script again, up to its {_named(site)}")
+        plan = Plan(at=until, steps=steps, site=site)
+        run = self._run("The script", plan, self._hash_seed)
+        return run if run and all(each.status.lead is not None for each in run.values()) else None
+
+    def as_it_ended(self, first: Run) -> Run | None:
+        """A run that takes no step, if the script has ended by itself with its last step saved."""
+        lead = first[min(first)]
+        index, last = lead.status.lead, [m for m in lead.moments if m.manager == lead.status.lead]
+        tally = lead.status.managers[index or 0]
+        names = map(Name.parse, (path.name for path in (self._end / tally.scratch).glob("*")))
+        latest = max(filter(None, names), default=None)
+        if latest is None or (tally.steps and latest.step != last[-1].step):
+            return None
+        statuses = {rank: each.status.model_copy(deep=True) for rank, each in first.items()}
+        for status in statuses.values():
+            status.saved_at = latest.step
+            for each in status.managers:
+                each.compared = 0
+        return {rank: Recording(status) for rank, status in statuses.items()}
+
+    def keep_the_end(self) -> None:
+        copy_root(self._end, self.folder.kept)
+
+    def _put_back(self, first: Run, names: list[str]) -> Run | None:
+        with contextlib.suppress(CannotAudit):  # the script need not stand that
+            return self._resume(first, True, names)
+        return None
+
+    def _resume(self, first: Run, alike: bool, put_back: list[str] | None = None) -> Run:
+        plan = Plan(first={rank: each.status for rank, each in first.items()}, put_back=put_back)
         step, self._resumes = plan.first[min(first)].saved_at, self._resumes + 1
-        self._say(f"resuming from step {step}" + (" again" if self._resumes > 1 else ""))
+        how = " again" * (self._resumes > 1)
+        how += "" if put_back is None else f", with {len(put_back)} of its variables put back"
+        self._say(f"resuming from step {step}{how}")
         seed = _new_hash_seed() if self.vary and not alike else self._hash_seed
         run = self._run("The resume", plan, seed)
         if run.keys() != first.keys():
@@ -87,7 +157,11 @@ class _Runs:
         folder = self.folder = next(self._folders)
         if plan.first:
             copy_root(folder.kept, folder.roots)
+        for path in () if plan.first else (folder.kept, folder.next, folder.values):
+            shutil.rmtree(path, ignore_errors=True)
         status = launch(self._command, folder, plan, hash_seed, self._say)
+        if status == 0 and not (plan.first or plan.site):
+            copy_root(folder.roots, self._end)
         shutil.rmtree(folder.roots, ignore_errors=True)
         recordings = folder.recordings()
         if plan.first:

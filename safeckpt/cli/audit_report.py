@@ -51,8 +51,14 @@ _CAUSES = {
     ),
     "loop": (
         "The resumed loop does not go on with the saved pass of {}. A peek or an extra pass after "
-        "restore() uses it up.",
-        "Write the outer loop as `for epoch in loader.epochs(n)`.",
+        "restore() uses it up, or the loop counts an epoch's batches from zero again.",
+        "Write the outer loop as `for epoch in loader.epochs(n)`. To cap an epoch, iterate "
+        "`loader.take(n)`, and not an islice or an enumerate with a break.",
+    ),
+    "early-save": (
+        "A resume from step() is exact, and one from {} is not. The code that follows that call "
+        "changes the state, as a scheduler's step does, and a resume does not run it.",
+        "Call save() after everything else in the step or the epoch.",
     ),
     "random": (
         "The resume draws other random numbers than the first run did. Something draws or seeds "
@@ -81,14 +87,17 @@ _REGISTER = {
     "optimizer": "Pass it to the manager: optimizer=..., or objects={...} for a second one.",
     "scaler": "Pass it to the manager as scaler=...",
     "loader": "Build it as safeckpt.DataLoader, and pass it to the manager as loader=...",
-    "count": "Use the manager's global_step, or keep the value in its extra. A name that starts "
-    "with an underscore tells the audit that the value is meant to start over.",
+    "count": "Use the manager's global_step, or keep the value in its extra.",
+    "tensor": "Keep it in the manager's extra. If it is a batch that the loop has fetched ahead, "
+    "use a safeckpt.DataLoader and `for batch in loader.track(prefetcher)`.",
     "number": "Keep the value in the manager's extra.",
 }
 _NOTES = {
-    "lost": "Also lost on resume, and not registered: {}.",
+    "later": "No save after step {} was tested. To reach a later save(), or the one at the end, "
+    "pass more --steps or shorten the run.",
+    "missed": "Not tested, as it did not come in a second run: {}.",
     "restarts": "Not registered, and different after a resume: {}. That is harmless in what is "
-    "only printed; keep anything else in the manager's extra.",
+    "only printed. Register anything else, such as an average of the weights.",
     "clock": "Left out, as different in every run like a clock: {}.",
     "scheduler": "Not registered: {}. That made no difference here; to be sure, pass it to the "
     "manager, or audit with an --at that comes after it has stepped.",
@@ -142,6 +151,8 @@ def verdict_text(verdict: Verdict) -> str:
         explanation, remedy = _advice(verdict)
         rows = [("differs", _thing(found)), ("cause", explanation), ("remedy", remedy)]
     lines = [headline]
+    rows += [("save", verdict.saves[-1])] if found and len(verdict.saves) > 1 else []
+    rows += [("saves", ", ".join(verdict.saves))] if verdict.saves and not found else []
     for label, text in rows + [("note", note) for note in _notes(verdict)]:
         lines += textwrap.wrap(
             printable(text),
@@ -163,6 +174,7 @@ def verdict_json(verdict: Verdict) -> str:
         "saved_at": verdict.saved_at,
         "last_step": verdict.last_step,
         "ranks": verdict.ranks,
+        "saves": verdict.saves,
         "difference": found and {name: getattr(found, name) for name in fields},
         "cause": verdict.cause,
         "suspects": list(verdict.suspects),

@@ -12,6 +12,7 @@ import torch
 
 import safeckpt
 from safeckpt.cli import main
+from tests.audit.scripts import loops
 from tests.audit.support import SCRIPTS, files_under, python
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -27,8 +28,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
             "unregistered",
             "scheduler",
         ),
-        ("unregistered_ema", "module", "ema", "unregistered", "ema"),
-        ("local_counter", "count", "samples_seen", "unregistered", "samples_seen"),
         ("set_vocabulary", "batch", "loader", "hash-order", "vocabulary"),
         ("unseeded_split", "batch", "loader", "data", "train_set.indices"),
         ("prefetcher", "batch", "loader", "read-ahead", "loader"),
@@ -45,7 +44,41 @@ def test_a_planted_fault_is_named_with_its_cause(audit, root, script, kind, name
 
 def test_the_example_is_exact(audit, root):
     result = audit(sys.executable, EXAMPLES / "train_digits.py", root)
-    assert (result["result"], result["notes"]) == ("exact", []), result
+    assert (result["result"], result["saves"][0]) == ("exact", "step()"), result
+    assert [note for note in result["notes"] if "was tested" not in note] == []
+
+
+def test_what_is_lost_and_never_feeds_back_is_a_note(audit, root):
+    result = audit(*python("unregistered_ema", root))
+    assert result["result"] == "exact"
+    assert "different after a resume: ema" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "loop", ["save_before_the_scheduler", "fetched_ahead", "library_generator", "last_epoch_again"]
+)
+def test_each_kind_of_save_is_resumed_and_the_culprit_is_proven(audit, root, loop):
+    result = audit(sys.executable, loops.__file__, loop, root, options=["--steps", "99"])
+    assert result["result"] == "diverged"
+    cause, suspect = loops.FAULTS[loop]
+    assert result["cause"] == cause
+    assert [suspect in each for each in result["suspects"]] == [True] * bool(suspect)
+
+
+@pytest.mark.parametrize("steps", [5, 10**9])
+def test_a_script_with_no_manager_is_stopped_and_replaces_no_file(audit, tmp_path, steps):
+    safeckpt.save({"step": -1}, file := tmp_path / "last.safetensors")
+    script = f"""
+import torch, safeckpt
+optimizer = torch.optim.SGD([torch.zeros(1)])
+for step in range({steps}):
+    optimizer.step()
+    safeckpt.save({{"step": step}}, {str(file)!r})
+    assert safeckpt.load({str(file)!r})["step"] == step
+"""
+    result = audit(sys.executable, "-c", script)
+    assert "needs a script that trains with one" in result["explanation"]
+    assert safeckpt.load(file) == {"step": -1}
 
 
 def test_a_sound_unseeded_script_is_exact_and_leaves_its_real_root_alone(audit, tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 from safeckpt.audit.diagnosis.verdict import diagnose
 from safeckpt.audit.processes.tail import tail
-from safeckpt.audit.records import Batches, Live, Moment, Recording, Status, Tally, Value
+from safeckpt.audit.records import Batches, Moment, Recording, Status, Tally, Value
 from safeckpt.cli import audit_report as report
 from safeckpt.state.digests import text_of
 
@@ -21,7 +21,7 @@ def rank(batches="abc", live=None, **state):
             step=8 + at,
             batches={"loader": Batches([f"#{batches[at]}"])},
             state={f"a {kind}": Value(kind, texts[at]) for kind, texts in state.items()},
-            live={name: Live(kind, texts[at]) for name, (kind, texts) in (live or {}).items()},
+            live={name: Value(kind, texts[at]) for name, (kind, texts) in (live or {}).items()},
         )
         for at in range(3)
     ]
@@ -31,7 +31,7 @@ def rank(batches="abc", live=None, **state):
 def verdict_of(*runs, **options):
     """Every run must be asked for, and no other."""
     first, *resumes = (run if isinstance(run, dict) else {0: run} for run in runs)
-    verdict = diagnose(first, lambda alike: resumes.pop(0), **options)
+    verdict = diagnose(first, lambda alike: resumes.pop(0), lambda names: None, **options)
     assert not resumes
     return verdict
 
@@ -82,22 +82,34 @@ def test_a_clock_in_extra_is_left_out_but_hides_nothing():
 
 
 @pytest.mark.parametrize(
-    ("kind", "runs", "is_lost"),
+    ("kind", "runs", "is_noted"),
     [
         ("count", ("789", "123", "123"), True),
         ("count", ("789", "123", "456"), False),  # a time
         ("count", ("000", "777"), False),  # the step that the run started at
-        ("count", ("451", "121", "121"), False),  # back in step
-        ("number", ("789", "123", "123"), False),
         ("module", ("789", "123", "456"), True),  # an average of unseeded weights
         ("module", ("111", "222", "333"), False),  # unseeded, frozen, and of no effect
         ("scheduler", ("111", "000", "000"), True),
     ],
 )
-def test_which_unregistered_variables_are_faults(kind, runs, is_lost):
+def test_an_unregistered_variable_of_no_effect_is_at_most_a_note(kind, runs, is_noted):
     verdict = verdict_of(*(rank(live={"variable": (kind, texts)}) for texts in runs))
-    assert verdict.suspects == ({"variable": kind} if is_lost else {})
-    assert (verdict.difference is not None) == is_lost
+    assert verdict.difference is None
+    assert verdict.notes.get("restarts", []) == ["variable"] * is_noted
+
+
+@pytest.mark.parametrize("culprit", "abcdefgh")
+def test_the_variable_that_matters_is_found_in_a_few_resumes(culprit):
+    def run(texts):
+        return {0: rank(tensor=texts, live=dict.fromkeys("abcdefgh", ("count", texts)))}
+
+    def put_back(names):
+        tried.append(names)
+        return run("x23" if culprit in names else "xyz")
+
+    tried = []
+    assert diagnose(run("123"), lambda _: run("xyz"), put_back).suspects == {culprit: "count"}
+    assert len(tried) <= 5
 
 
 def test_names_from_the_script_are_printed_as_text():

@@ -459,16 +459,8 @@ def noisy_beside_an_average():
         (counter_sets_the_rate, "tensor", "unregistered", "step in counter_sets_the_rate()"),
         (index_sets_the_rate, "tensor", "missing-state", "index in index_sets_the_rate()"),
         (saves_under_its_own_count, "step", "unregistered", "step in saves_under_its_own_count()"),
-        (epochs_start_over, "count", "unregistered", "epoch in epochs_start_over()"),
         (trains_for_too_long, "end", "length", None),
-        (average_in_a_dict, "weights", "unregistered", "shadow in average_in_a_dict()"),
         (forgets_the_optimizer, "tensor", "unregistered", "optimizer in forgets_the_optimizer()"),
-        (
-            schedule_steps_once_an_epoch,
-            "scheduler",
-            "unregistered",
-            "scheduler in schedule_steps_once_an_epoch()",
-        ),
         (plain_loader, "foreign batch", "unregistered", "a loader of TensorDataset"),
         (plain_loader_on_a_thread, "foreign batch", "unregistered", "a loader of TensorDataset"),
         (lambda: torchdata_loader(Rewinding), "batch", "missing-state", None),
@@ -480,7 +472,7 @@ def noisy_beside_an_average():
         (
             module_counts_its_calls,
             "tensor",
-            "missing-state",
+            "unregistered",
             "model.calls in module_counts_its_calls()",
         ),
         (peeks_after_restore, "batch", "loop", "loader"),
@@ -506,12 +498,27 @@ def test_a_second_manager_that_is_never_restored_is_named(audit):
 def test_a_scheduler_that_has_not_moved_yet_gets_a_note(audit):
     verdict = audit(schedule_steps_once_an_epoch, at=2, steps=2)
     assert (verdict.difference, verdict.last_step) == (None, 4)
-    assert verdict.notes == {"scheduler": ["scheduler in schedule_steps_once_an_epoch()"]}
+    assert verdict.notes["scheduler"] == ["scheduler in schedule_steps_once_an_epoch()"]
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        (epochs_start_over, "epoch"),
+        (average_in_a_dict, "shadow"),
+        (schedule_steps_once_an_epoch, "scheduler"),
+    ],
+)
+def test_what_starts_over_and_has_had_no_effect_yet_gets_a_note(audit, script, name):
+    verdict = audit(script)
+    assert verdict.difference is None
+    assert verdict.notes["restarts"] == [f"{name} in {script.__name__}()"]
 
 
 def test_what_an_epoch_counts_gets_a_note(audit):
     notes = audit(lambda: Trainer().fit()).notes
     assert sorted(notes["restarts"]) == [
+        "self._steps_here in fit()",
         "self.correct in fit()",
         "self.index in fit()",
         "total in epoch()",

@@ -49,12 +49,12 @@ def pairs(a: Run, b: Run) -> Iterator[tuple[int, int, Moment, Moment]]:
                 yield rank, key[1], moment, others[key]
 
 
-def differences(a: Run, b: Run, ignored: Collection[str] = ()) -> list[Difference]:
-    """Where each batch or registered value first differs, the earliest first."""
+def differences(a: Run, b: Run, ignored: Collection[str] = (), since: int = 0) -> list[Difference]:
+    """Where each batch or registered value first differs from a turn on, the earliest first."""
     found: dict[tuple[int, str, str], Difference] = {}
     for rank, turn, one, other in pairs(a, b):
         for kind, name, x, y in (*_batches(one, other, turn), *_values(one, other)):
-            if name not in ignored:
+            if name not in ignored and turn >= since:
                 difference = Difference(turn, one.step, rank, kind, name, x, y)
                 found.setdefault((rank, kind, name), difference)
     return sorted([*found.values(), *_ends(a, b)], key=lambda each: each.place)

@@ -1,14 +1,20 @@
-"""From recordings to a verdict. It asks for a further resume only when that can tell more."""
+"""From recordings to a verdict. It asks for a further resume only when that can tell more.
 
+Only batches, random streams and registered state decide. Other variables are suspects.
+"""
+
+import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from safeckpt.audit.diagnosis import compare
 from safeckpt.audit.diagnosis.compare import Difference, Run
-from safeckpt.audit.diagnosis.strays import Stray, idle_schedulers, strays
+from safeckpt.audit.diagnosis.strays import HEAVY, Stray, idle_schedulers, strays
 
 #: Makes one more resume. Its argument asks for the first run's order of sets.
 Resume = Callable[[bool], Run]
+#: Makes a resume that, after its first step, gets the first run's state and these variables.
+PutBack = Callable[[list[str]], Run | None]
 
 
 @dataclass
@@ -22,16 +28,18 @@ class Verdict:
     suspects: dict[str, str] = field(default_factory=dict)
     #: What is worth knowing and decides nothing: names, by the kind of note.
     notes: dict[str, list[str]] = field(default_factory=dict)
+    #: The kinds of save that were resumed from. A difference follows the last.
+    saves: list[str] = field(default_factory=list)
 
 
-def diagnose(first: Run, resume: Resume, *, hashes_vary: bool = True) -> Verdict:
+def diagnose(first: Run, resume: Resume, put_back: PutBack, *, hashes_vary: bool = True) -> Verdict:
     lead = first[min(first)]
-    last_step = [each.step for each in lead.moments if each.manager == lead.status.lead][-1]
-    verdict = Verdict(lead.status.saved_at or 0, last_step, len(first))
+    saved_at = lead.status.saved_at or 0
+    steps = [each.step for each in lead.moments if each.manager == lead.status.lead]
+    verdict = Verdict(saved_at, steps[-1] if steps else saved_at, len(first))
     plain = resume(False)
-    loose = strays(first, plain, plain)
-    if _decisive(first, plain, set()) or any(each.is_lost or each.is_notable for each in loose):
-        _explain(verdict, first, plain, resume, hashes_vary)
+    if _decisive(first, plain, set()) or any(s.starts_over for s in strays(first, plain, plain)):
+        _explain(verdict, first, plain, resume, put_back, hashes_vary)
     if verdict.difference is None:
         verdict.notes["scheduler"] = idle_schedulers(first)
     roots = {tally.root for each in first.values() for tally in each.status.managers}
@@ -41,39 +49,40 @@ def diagnose(first: Run, resume: Resume, *, hashes_vary: bool = True) -> Verdict
     return verdict
 
 
-def _decisive(a: Run, b: Run, clocks: set[str]) -> Difference | None:
+def _decisive(a: Run, b: Run, clocks: set[str], since: int = 0) -> Difference | None:
     """The first difference, if anything registered differs. A stray loader may only validate."""
-    found = compare.differences(a, b, clocks)
+    found = compare.differences(a, b, clocks, since)
     own = next((each for each in found if each.kind != "foreign batch"), None)
     if own is None or own.kind in ("batch", "position"):
         return own
     return next((each for each in found if each.turn == own.turn), own)
 
 
-def _explain(verdict: Verdict, first: Run, plain: Run, resume: Resume, hashes_vary: bool) -> None:
+def _explain(
+    verdict: Verdict, first: Run, plain: Run, resume: Resume, put_back: PutBack, hashes_vary: bool
+) -> None:
     alike = resume(True)
     clocks = _clocks(first, plain, alike)
-    found, twin = _decisive(first, alike, clocks), plain
-    loose = strays(first, alike, twin)
-    if found is not None:
-        cause, suspects = _cause(found, first, alike, twin, loose, clocks)
+    loose = strays(first, alike, plain)
+    if found := _decisive(first, alike, clocks):
+        cause, suspects = _plain_cause(found, first, alike, clocks) or ("", {})
+        if not cause and (culprit := _culprit(first, found, loose, clocks, put_back)):
+            is_drawn = culprit.kind in ("tensor", "module") and _is_built_otherwise(culprit)
+            cause, suspects = "unseeded" if is_drawn else "unregistered", _named([culprit])
+        if not cause:
+            cause, suspects = _likely_cause(found, alike, plain, loose, clocks)
         if cause == "nondeterministic" and hashes_vary:  # or two faults: a set, and lost state
             twin = resume(True)
-            loose = strays(first, alike, twin)
-            cause, suspects = _cause(found, first, alike, twin, loose, clocks)
-    elif (found := _decisive(first, plain, clocks)) is not None:
+            cause, suspects = _likely_cause(found, alike, twin, strays(first, alike, twin), clocks)
+    elif found := _decisive(first, plain, clocks):
         cause = "hash-order" if hashes_vary else "nondeterministic"
         built = [each for each in strays(first, plain, alike) if _is_built_otherwise(each)]
         suspects = _named(built) if hashes_vary else {}
-    elif lost := [each for each in loose if each.is_lost]:
-        found, cause, suspects = lost[0].difference, "unregistered", _named(lost)
     else:
         verdict.notes["clock"] = sorted(clocks)
-        verdict.notes["restarts"] = list(_named([each for each in loose if each.is_notable]))
+        verdict.notes["restarts"] = list(_named([each for each in loose if each.starts_over]))
         return
     verdict.difference, verdict.cause, verdict.suspects = found, cause, suspects
-    others = _named([each for each in loose if each.is_lost and each.difference.turn <= found.turn])
-    verdict.notes["lost"] = [name for name in others if name not in suspects]
 
 
 def _clocks(first: Run, plain: Run, alike: Run) -> set[str]:
@@ -83,12 +92,10 @@ def _clocks(first: Run, plain: Run, alike: Run) -> set[str]:
     return set.intersection(*names)
 
 
-def _cause(
-    found: Difference, first: Run, resume: Run, twin: Run, loose: list[Stray], clocks: set[str]
-) -> tuple[str, dict[str, str]]:
-    unsteady = _decisive(resume, twin, clocks)
-    repeats = unsteady is None or unsteady.place > found.place
-    early = [each for each in loose if each.difference.turn <= found.turn]
+def _plain_cause(
+    found: Difference, first: Run, resume: Run, clocks: set[str]
+) -> tuple[str, dict[str, str]] | None:
+    """One that the recordings show by themselves."""
     is_data = found.kind in ("batch", "position")
     if is_data and compare.reads_ahead(first, resume, found.name, found.rank):
         return "read-ahead", {found.name: "loader"}
@@ -100,41 +107,44 @@ def _cause(
         d.kind == "position" and d.turn <= found.turn for d in compare.differences(first, resume)
     ):
         return "loop", {found.name: "loader"}
-    if not repeats:
-        # An unseeded generator is missing state, though two resumes differ.
-        drawn = [each for each in early if _is_drawn_from(each) and not each.repeats]
-        if drawn and not is_data:
-            return "unregistered", _named(drawn)
-        built = [each for each in early if _is_built_otherwise(each)]
-        if is_data:
-            return "data", _named(built)
-        arrays = [each for each in built if each.kind != "data"]
-        if arrays:
-            return "unseeded", _named(arrays)
-        # A second network that is trained and not registered starts from other weights each time.
-        modules = [each for each in early if each.kind == "module" and each.is_lost]
-        return "nondeterministic", _named(modules)
-    if suspects := [each for each in early if each.is_lost or _is_drawn_from(each)]:
-        return "unregistered", _named(suspects)
-    if found.kind == "end":
-        return "length", {}
-    cause = "random" if found.kind == "random" else "missing-state"
-    return cause, _named([each for each in early if _may_matter(each)])
+    return ("length", {}) if found.kind == "end" else None
 
 
-def _is_drawn_from(stray: Stray) -> bool:
-    return stray.kind == "generator" and stray.moves
+def _culprit(
+    first: Run, found: Difference, loose: list[Stray], clocks: set[str], put_back: PutBack
+) -> Stray | None:
+    """The variable without which a resume is not exact, if putting them all back makes it so."""
+    names = list(_named([each for each in loose if not each.difference.turn]))
+    if not names or found.kind == "batch":  # what shapes a dataset may be in its workers
+        return None
+
+    def is_exact(count: int) -> bool:
+        run = put_back(names[:count])
+        has_gone_on = run and any(turn for _, turn, _, _ in compare.pairs(first, run))
+        return bool(run and has_gone_on and not _decisive(first, run, clocks, since=1))
+
+    if not is_exact(len(names)):
+        return None
+    needed = bisect.bisect_left(range(len(names)), True, key=is_exact)
+    return next(s for s in loose if s.difference.name == names[needed - 1]) if needed else None
+
+
+def _likely_cause(
+    found: Difference, resume: Run, twin: Run, loose: list[Stray], clocks: set[str]
+) -> tuple[str, dict[str, str]]:
+    """No variable is proven, so these suspects are only worth a look."""
+    unsteady = _decisive(resume, twin, clocks)
+    early = [each for each in loose if each.difference.turn <= found.turn]
+    lost = [s for s in early if s.starts_over and s.kind in (*HEAVY, "generator", "count")]
+    if unsteady is None or unsteady.place > found.place:
+        return "random" if found.kind == "random" else "missing-state", _named(lost)
+    if found.kind in ("batch", "position"):
+        return "data", _named([each for each in early if _is_built_otherwise(each)])
+    return "nondeterministic", _named([each for each in lost if each.kind != "count"])
 
 
 def _is_built_otherwise(stray: Stray) -> bool:
-    is_bulk = stray.kind in ("data", "tensor", "weights", "module")
-    return is_bulk and stray.role != "passing" and not stray.moves and not stray.repeats
-
-
-def _may_matter(stray: Stray) -> bool:
-    """The loop's own floats and tensors, such as the loss, differ as an effect."""
-    is_effect = stray.role == "passing" and stray.kind != "count"
-    return stray.moves and stray.repeats and not is_effect
+    return stray.kind in ("data", "tensor", "module") and not stray.moves and not stray.repeats
 
 
 def _named(found: list[Stray]) -> dict[str, str]:

@@ -2,15 +2,16 @@
 
 import argparse
 import contextlib
+import ctypes
 import functools
 import inspect
 import itertools
+import operator
 import os
-import re
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,8 +21,6 @@ from torch import nn
 from torch.utils import data
 
 from safeckpt import rng
-from safeckpt.audit.recording import loops
-from safeckpt.audit.records import Live
 from safeckpt.state.digests import ARRAYS, is_number, local_part, text_of
 from safeckpt.state.registry import Registry
 from safeckpt.torch_private.audited import SCHEDULER_BOOKKEEPING, persistent_buffers
@@ -36,45 +35,47 @@ _BY_TYPE: list[tuple[Any, str]] = [
 ]
 _MODULE_PARTS = frozenset(vars(nn.Module()))
 _OPEN = (SimpleNamespace, argparse.Namespace, data.Dataset, data.Sampler, nn.Module)
-_WORDS = re.compile(r"[A-Z]?[a-z]+")
-_ASIDE = frozenset(
-    {"log", "logs", "logged", "logger", "logging", "writer", "tracker", "history", "stats"}
-    | {"meter", "meters", "metric", "metrics", "torchmetrics", "progress", "bar", "pbar"}
-    | {"time", "times", "timer", "clock", "elapsed", "speed", "throughput", "profiler"}
-)
+
+Assign = Callable[[Any], object]
+
+
+class Variable(NamedTuple):
+    kind: str
+    text: str
+    value: Any
+    assign: Assign
 
 
 class _Node(NamedTuple):
     path: str  # as the script would write it
     where: str  # the function that has the variable
     value: Any
-    role: str
-    passing: frozenset[str]
+    assign: Assign
     depth: int = 0
+    is_in_library: bool = False  # whose caches and counts are its own affair
 
 
-def live_state(frame: FrameType, registries: Iterable[Registry]) -> dict[str, Live]:
+def variables(frame: FrameType, registries: Iterable[Registry]) -> dict[str, Variable]:
     """``frame`` is the one that called the manager."""
     walk = _Walk(registries, _package(frame.f_globals.get("__name__")))
-    queue = deque(walk.variables(frame))
-    for _ in range(_MOST_NODES):
-        if not queue:
+    queue, later = deque(walk.variables(frame)), deque[_Node]()
+    for _ in range(2 * _MOST_NODES):
+        if not (queue or later):
             break
         # The script's objects may do anything when asked, and an audit must not end it.
         with contextlib.suppress(Exception):
-            queue.extend(walk.visit(queue.popleft()))
+            for child in walk.visit((queue or later).popleft()):
+                (later if child.is_in_library else queue).append(child)
     return walk.found
 
 
 class _Walk:
     def __init__(self, registries: Iterable[Registry], package: str) -> None:
-        self.found: dict[str, Live] = {}
+        self.found: dict[str, Variable] = {}
         self._package = package
         self._seen: dict[int, Any] = {}  # holds them, so that no id is used twice
         adapters = [each for registry in registries for each in registry.adapters.values()]
         tensors = [tensor for each in adapters for _, tensor in each.parameters()]
-        # Too much else is as long as some bias.
-        self._shapes = {shape for shape in map(_shape, tensors) if len(shape) > 1}
         for module in (each.target for each in adapters if each.kind == "module"):
             tensors += persistent_buffers(module)
         self._registered = {id(each.target) for each in adapters} | set(map(id, tensors))
@@ -86,20 +87,15 @@ class _Walk:
             if self._is_users(frame.f_globals.get("__name__")):
                 frames.insert(0, frame)
             frame = frame.f_back
-        line = loops.Line(False, frozenset())
-        scopes: dict[int, tuple[str, dict[str, Any], frozenset[str]]] = {}
+        scopes: dict[int, tuple[str, dict[str, Any], Callable[[str, Any], object]]] = {}
         for each in frames:
-            code = each.f_code
-            line = loops.at_line(code.co_filename, each.f_lineno, line.in_loop)
-            scopes.setdefault(id(each.f_globals), ("", each.f_globals, line.passing))
-            if code.co_flags & inspect.CO_OPTIMIZED:
-                scopes[id(each)] = (f" in {code.co_name}()", _locals(each), line.passing)
-        # An object may be found under another name than the one that a loop has for it.
-        attributes = {name for *_, passing in scopes.values() for name in passing if name[0] == "."}
-        for where, variables, passing in scopes.values():
-            scope = _Node("", where, None, "kept", passing | attributes)
-            for name in sorted(name for name in variables if not name.startswith("__")):
-                yield _child(scope, name, variables[name])
+            scopes.setdefault(id(each.f_globals), ("", each.f_globals, each.f_globals.__setitem__))
+            if each.f_code.co_flags & inspect.CO_OPTIMIZED:
+                assign = functools.partial(_set_local, each)
+                scopes[id(each)] = f" in {each.f_code.co_name}()", _locals(each), assign
+        for where, values, setter in scopes.values():
+            for name in sorted(name for name in values if not name.startswith("__")):
+                yield _Node(name, where, values[name], functools.partial(setter, name))
 
     def _is_users(self, module: str | None) -> bool:
         return _package(module) == self._package or _is_outside_libraries(module)
@@ -109,53 +105,48 @@ class _Walk:
         if isinstance(value, int | float | np.number):
             is_count = isinstance(value, int | np.integer) and not isinstance(value, bool)
             return self._note(node, "count" if is_count else "number", value)
+        is_ours = _package(type(value).__module__) == "safeckpt"
         if id(value) in self._seen or isinstance(value, type) or inspect.ismodule(value):
             return ()
         self._seen[id(value)] = value
         if isinstance(value, data.DataLoader):
-            return self._children(node._replace(role="aside"), ".", [("dataset", value.dataset)])
+            return self._children(node, ".", [("dataset", value.dataset)])
         if id(value) in self._registered:
-            # What a state_dict() leaves out is most often a cache.
-            is_container = isinstance(value, dict | list)
-            return () if is_container else self._attributes(node._replace(role="aside"))
+            return () if isinstance(value, dict | list) else self._attributes(node)
         if isinstance(value, ARRAYS):
             return self._arrays(node, [value])
         if isinstance(value, dict | list | tuple | deque):
             return self._container(node)
-        return self._object(node)
+        return () if is_ours else self._object(node)
 
     def _object(self, node: _Node) -> Iterable[_Node]:
-        value, kind = node.value, type(node.value)
-        is_data = isinstance(value, data.Dataset | data.Sampler)  # they hold caches
-        if is_data or _is_aside(f"{_package(kind.__module__)} {kind.__name__}"):
-            node = node._replace(role="aside")
+        value = node.value
         if isinstance(value, rng.GENERATOR_TYPES):
-            return self._note(node, "generator", rng.get_state(value))
+            return self._note(node._replace(is_in_library=False), "generator", rng.get_state(value))
         if isinstance(value, nn.Module):
             if tensors := self._unregistered([*value.parameters(), *persistent_buffers(value)]):
                 self._seen.update((id(tensor), tensor) for tensor in tensors)
                 return self._note(node, "module", [text_of(one, _SAMPLE) for one in tensors])
-            return self._attributes(node._replace(role="aside"))
+            return self._attributes(node)
         for base, name in _BY_TYPE:
             if isinstance(value, base):
-                if self._wraps_registered(value, name):
+                if node.is_in_library or self._wraps_registered(value, name):
                     return ()
                 state = value.state_dict()
                 kept = {key: state[key] for key in state if key not in SCHEDULER_BOOKKEEPING}
                 return self._note(node, name, kept)
-        if not self._is_users(kind.__module__) and hasattr(kind, "load_state_dict"):
-            # By its attributes: a library's state_dict() may gather from other ranks.
-            return self._attributes(node, always=True)
         return self._attributes(node)
 
     def _wraps_registered(self, value: Any, kind: str) -> bool:
         inner = [vars(value).get(name) for name in (kind, "_" + kind)]
         return any(each is not None and id(each) in self._registered for each in inner)
 
-    def _attributes(self, node: _Node, *, always: bool = False) -> Iterable[_Node]:
-        value = node.value
-        if not (always or isinstance(value, _OPEN) or self._is_users(type(value).__module__)):
-            return ()
+    def _attributes(self, node: _Node) -> Iterable[_Node]:
+        """Not by a ``state_dict()``, which may gather from other ranks."""
+        value, kind = node.value, type(node.value)
+        is_open = isinstance(value, _OPEN) or hasattr(kind, "load_state_dict")
+        if not (is_open or self._is_users(kind.__module__)):
+            node = node._replace(is_in_library=True)
         items = dict(getattr(value, "__dict__", {}))
         if isinstance(value, nn.Module):
             items = {name: item for name, item in items.items() if name not in _MODULE_PARTS}
@@ -169,7 +160,8 @@ class _Walk:
         values = [item for _, item in items]
         if all(isinstance(item, ARRAYS) for item in values) and any(item.ndim for item in values):
             return self._arrays(node, values)
-        if len(items) > _MOST_ITEMS or isinstance(value, deque):
+        is_flat = not isinstance(value, dict) and all(isinstance(x, int | float) for x in values)
+        if len(items) > _MOST_ITEMS or isinstance(value, deque) or is_flat:
             return self._note(node, "data", (len(value), value))
         plain = [(key, item) for key, item in items if isinstance(key, str | int)]
         return self._children(node, "[]", plain)
@@ -180,8 +172,6 @@ class _Walk:
         first = arrays[0]
         if first is node.value and isinstance(first, torch.Tensor) and is_number(first):
             return self._note(node, "number", first)
-        if any(isinstance(one, torch.Tensor) and _shape(one) in self._shapes for one in arrays):
-            return self._note(node, "weights", [text_of(one, _SAMPLE) for one in arrays])
         return self._note(node, "tensor" if first is node.value else "data", arrays)
 
     def _unregistered(self, arrays: list[Any]) -> list[Any]:
@@ -189,26 +179,22 @@ class _Walk:
         return [array for array in others if _address(array) not in self._memory]
 
     def _children(self, node: _Node, how: str, items: Iterable[tuple[Any, Any]]) -> list[_Node]:
-        if node.depth >= _DEEPEST:
-            return []
-        return [_child(node, f".{key}" if how == "." else f"[{key!a}]", v) for key, v in items]
+        setter: Any = setattr if how == "." else operator.setitem
+        return [
+            node._replace(
+                path=node.path + (f".{key}" if how == "." else f"[{key!a}]"),
+                value=value,
+                assign=functools.partial(setter, node.value, key),
+                depth=node.depth + 1,
+            )
+            for key, value in (items if node.depth < _DEEPEST else ())
+        ]
 
-    def _note(self, node: _Node, kind: str, value: Any) -> tuple[()]:
-        self.found[node.path + node.where] = Live(kind, text_of(value, 16 * _SAMPLE), node.role)
+    def _note(self, node: _Node, kind: str, state: Any) -> tuple[()]:
+        if not node.is_in_library:
+            text = text_of(state, 16 * _SAMPLE)
+            self.found[node.path + node.where] = Variable(kind, text, node.value, node.assign)
         return ()
-
-
-def _child(parent: _Node, part: str, value: Any) -> _Node:
-    path, role = parent.path + part, parent.role
-    if part.lstrip(".").startswith("_") or _is_aside(part):
-        role = "aside"
-    elif role == "kept" and (path in parent.passing or part in parent.passing):
-        role = "passing"
-    return _Node(path, parent.where, value, role, parent.passing, parent.depth + 1)
-
-
-def _is_aside(name: str) -> bool:
-    return any(word.lower() in _ASIDE for word in _WORDS.findall(name))
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:
@@ -222,6 +208,13 @@ def _locals(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
+def _set_local(frame: FrameType, name: str, value: Any) -> None:
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    _locals(frame)
+
+
 def _package(module: str | None) -> str:
     return (module or "").partition(".")[0]
 
@@ -233,10 +226,6 @@ def _is_outside_libraries(module: str | None) -> bool:
         return module in ("__main__", "__mp_main__")
     installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
     return not installed and not file.startswith(sysconfig.get_path("stdlib") + os.sep)
-
-
-def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    return () if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
 
 
 def _address(array: Any) -> int:

@@ -1,4 +1,4 @@
-"""Scratch directories stand in for the roots of the script's managers."""
+"""Scratch directories stand in for the managers' roots, and for all else that safeckpt writes."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,9 @@ import xxhash
 
 from safeckpt.audit.records import Folder, Plan
 from safeckpt.storage.root import Name
+
+#: Beside the roots: what was written anywhere else, under its whole path.
+FILES = "files"
 
 
 class Roots:
@@ -20,8 +23,9 @@ class Roots:
         return self._names.setdefault(root, name or xxhash.xxh3_64_hexdigest(root.encode()))
 
     def stand_in(self, location: str, *, writing: bool = False) -> Path | None:
-        """Where a root, one of its checkpoints or a file that was saved into it is now."""
-        if Path(location).is_relative_to(self.folder.roots.resolve()):  # a root may hold TMPDIR
+        """Where a root, one of its checkpoints or a file that the script has saved is now."""
+        ours = self.folder.roots.resolve(), self.folder.next.resolve()
+        if any(map(Path(location).is_relative_to, ours)):  # a root may hold TMPDIR
             return None
         # Those of the run's other processes too: a trainer may start one that evaluates.
         statuses = self.folder.statuses().values()
@@ -34,7 +38,10 @@ class Roots:
                 path = self.folder.roots / names[root] / rest[1:]
                 if writing or not rest or Name.parse(rest.split("/")[1]) or path.exists():
                     return path
-        return None
+        path = self.folder.roots / FILES / location.replace(":", "").lstrip("/")
+        if writing:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        return path if writing or path.is_file() else None
 
 
 def as_text(location: str) -> str:

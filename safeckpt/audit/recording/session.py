@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,13 +18,15 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
-from safeckpt.audit.recording.live import live_state
+from safeckpt.audit.recording import transplant
+from safeckpt.audit.recording.live import Variable, variables
 from safeckpt.audit.recording.registered import registered_state
-from safeckpt.audit.recording.roots import Roots
+from safeckpt.audit.recording.roots import FILES, Roots, as_text
 from safeckpt.audit.recording.window import Window, default_window
-from safeckpt.audit.records import Batches, Moment, Status, Tally, copy_root
+from safeckpt.audit.records import Batches, Moment, Status, Tally, Value, copy_root
 from safeckpt.data.loader import DataLoader
 from safeckpt.distributed.group import Group
+from safeckpt.errors import CheckpointWarning
 from safeckpt.manager import CheckpointManager
 from safeckpt.state.digests import text_of
 from safeckpt.state.registry import Registry
@@ -72,7 +75,7 @@ class Session:
         self._first = self._plan.first.get(rank, Status()) if self._plan.first else None
         self._tracks: list[Track] = []
         self._saving: list[Track] = []  # those that have saved, while the checkpoint's step lasts
-        self._saved_progress = 0
+        self._saved_progress, self._is_saving = 0, False
         self._by_manager = weakref.WeakKeyDictionary[CheckpointManager, Track]()
         _keep_sockets_in(roots.folder.path.parent)
 
@@ -147,28 +150,66 @@ class Session:
         """After a ``step()`` or a ``save()``, which ``frame`` has called."""
         track = self.track_of(manager)
         tally = track.tally
-        if tally.steps and not is_step:  # the audit's own save() ends here too
+        if self._is_saving:  # the audit's own save() ends here too
             return
+        site = None if is_step else as_text(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        if site and tally.asked_to_restore and site not in self._status.sites:
+            self._status.sites.append(site)
         if is_step and not tally.steps:
             tally.steps, tally.calls = True, []
         step = manager.global_step if tally.steps else max(manager.global_step, track.saves)
         track.saves += not tally.steps
-        if track in self._saving:
+        if track in self._saving or (self._plan.site and is_step):
             self._saving = []
-        if self._first is None and (self._saving or self._is_due(track, step)):
+        if self._first is None and (self._saving or self._is_due(track, step, site)):
             if is_step:
-                CheckpointManager.save(manager)  # a subclass's may want other arguments
-            manager.wait()
-            self._keep_checkpoint(track, step, frame)
-        elif self.is_recording:
+                self._save(manager)
+            self._keep_checkpoint(track, step, frame, site)
+        elif self.is_recording and (is_step or not tally.steps):
             tally.compared += 1
             self._record(track, "step", step, frame)
             if self._has_enough(track, step):
                 self._status.closer = track.index
                 self._stop()
-        if not tally.compared and len(tally.calls) < _MOST_CALLS:
+            if tally.compared == 1:
+                self._after_first_step(track, frame)
+        elif self._plan.site and not self.is_recording and step > (self._plan.at or 0):
+            self._status.closer = track.index  # that save has not come this time
+            self._stop()
+        if (is_step or not tally.steps) and not tally.compared and len(tally.calls) < _MOST_CALLS:
             tally.calls.append(step)
         self._folder.write_status(self._status)
+
+    def _save(self, manager: CheckpointManager) -> None:
+        self._is_saving = True
+        try:
+            with warnings.catch_warnings():  # the script has not asked for this save
+                warnings.simplefilter("ignore", CheckpointWarning)
+                CheckpointManager.save(manager)  # a subclass's may want other arguments
+        finally:
+            self._is_saving = False
+
+    def _after_first_step(self, track: Track, frame: FrameType) -> None:
+        """By now the script has made all its variables, so this is where they are put back."""
+        assert track.built is not None
+        manager, values = track.built.manager, self._folder.values / str(self._status.rank)
+        if self._first is None and track.index == self._status.lead:
+            if track.tally.steps:
+                self._save(manager)
+            self._copy(track, self._folder.next)
+            transplant.take(self._variables(frame), values)
+        elif self._plan.put_back is not None and (self._folder.next / track.tally.scratch).exists():
+            CheckpointManager.restore(manager, self._folder.next / track.tally.scratch)
+            transplant.put_back(self._variables(frame), self._plan.put_back, values)
+
+    def _copy(self, track: Track, folder: Path) -> None:
+        if track.built is not None:
+            track.built.manager.wait()
+            if track.built.rank == 0:
+                copy_root(track.path, folder / track.tally.scratch)
+
+    def _variables(self, frame: FrameType | None) -> dict[str, Variable]:
+        return variables(frame, [each.registry for each in self._built()]) if frame else {}
 
     def _defaults(self) -> Window:
         """One for all managers, so that those which step together also save together."""
@@ -183,25 +224,28 @@ class Session:
         batches = getattr(loader, "epoch", 0) * track.epoch_length + getattr(loader, "position", 0)
         return max(step, batches)
 
-    def _is_due(self, track: Track, step: int) -> bool:
+    def _is_due(self, track: Track, step: int, site: str | None) -> bool:
         def standing(each: Track) -> tuple[bool, bool]:  # one for the best model has neither
             return each.tally.steps, each.tally.asked_to_restore
 
+        if self._plan.site or (site and track.tally.steps):
+            return self._status.lead is None and site == self._plan.site
         if self._status.lead is not None or standing(track) < max(map(standing, self._tracks)):
             return False
         if self._plan.at is not None:
             return step >= self._plan.at
         return self._progress(track, step) >= self._defaults().at
 
-    def _keep_checkpoint(self, track: Track, step: int, frame: FrameType) -> None:
+    def _keep_checkpoint(self, track: Track, step: int, frame: FrameType, site: str | None) -> None:
         """The lead saves, and so does each other manager that is called in the same step."""
         leads = not self._saving
         for each in self._tracks if leads else [track]:
-            if each.built is not None and each.built.rank == 0:
-                each.built.manager.wait()
-                copy_root(each.path, self._folder.kept / each.tally.scratch)
+            if each is track or (each.built and each.built.rank == 0):
+                self._copy(each, self._folder.kept)
         if leads:
-            self._status.lead, self._status.saved_at = track.index, step
+            if not self._status.rank:
+                copy_root(self._folder.roots / FILES, self._folder.kept / FILES)
+            self._status.lead, self._status.saved_at, self._status.site = track.index, step, site
             self._saved_progress = self._progress(track, step)
         self._saving.append(track)
         self._record(track, "saved", step, frame)
@@ -231,14 +275,13 @@ class Session:
     def _record(self, track: Track, event: str, step: int, frame: FrameType | None) -> None:
         assert track.built is not None
         batches, track.batches, self._thread = track.batches, {}, threading.get_ident()
-        registries = [each.registry for each in self._built()]
         moment = Moment(
             manager=track.index,
             event=event,
             step=step,
             batches=batches,
             state=registered_state(track.built.registry, track.built.manager.global_step),
-            live=live_state(frame, registries) if frame else {},
+            live={name: Value(v.kind, v.text) for name, v in self._variables(frame).items()},
         )
         self._folder.append(moment)
         self._watch_loaders()

@@ -24,6 +24,7 @@ from safeckpt.data.loader import DataLoader
 from safeckpt.data.position.points import Pass
 from safeckpt.integrations.accelerate.dispatch import Dispatch, Item, with_last
 from safeckpt.state.accelerate import private
+from safeckpt.state.accelerate.adapter import PREPARED
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -155,6 +156,7 @@ def prepare_loader(
     prepared._device = accelerator.device if dispatch else stock.device
     prepared._non_blocking = accelerator.non_blocking
     private.mark_prepared(prepared)
+    PREPARED[id(stock)] = prepared
     return prepared
 
 

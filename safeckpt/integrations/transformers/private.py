@@ -159,7 +159,8 @@ class Overrides(_Base):  # type: ignore[misc]
             self._safe_run.save()
 
     def _get_output_dir(self, trial: Any) -> Any:
-        return self._staging_folder or super()._get_output_dir(trial)
+        stand_in = self._safe_run and self._safe_run.stand_in
+        return self._staging_folder or stand_in or super()._get_output_dir(trial)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._staging_folder is None:

@@ -4,11 +4,12 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accelerate.data_loader import DataLoaderAdapter
 
-from safeckpt import rng
+from safeckpt import hooks, rng
 from safeckpt.checkpoint import Checkpoint
 from safeckpt.errors import Preempted
 from safeckpt.files import load_weights
@@ -30,6 +31,7 @@ from safeckpt.manager import (
     step_to,
 )
 from safeckpt.state.modules.frozen import always_store
+from safeckpt.storage import describe
 
 if TYPE_CHECKING:
     from safeckpt.integrations.transformers.private import Internals
@@ -47,8 +49,12 @@ class Run:
     ) -> None:
         self._trainer, self._internals, self._options = trainer, internals, options
         folder = internals.folder()
-        self._exporter = Exporter(trainer, internals, folder)
         self._where = options.place(str(folder), trial)
+        #: Under an audit, where the ``checkpoint-N`` folders go instead.
+        self.stand_in = hooks.observer and hooks.observer.stand_in(describe(folder), "write")
+        if self.stand_in:
+            (folder := Path(self.stand_in)).mkdir(exist_ok=True)
+        self._exporter = Exporter(trainer, internals, folder)
         self.start = Start(trainer, origin.find(request, folder, self._where))
         #: Holds the manager's ``with`` block.
         self.stack = contextlib.ExitStack()

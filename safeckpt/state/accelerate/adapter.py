@@ -1,14 +1,17 @@
 """What an ``Accelerator`` holds that decides the next steps."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from safeckpt.data.loader import DataLoader
 from safeckpt.errors import UnsupportedTypeError, warn
 from safeckpt.format.tree import Member
 from safeckpt.imported import imported_types
 from safeckpt.state.accelerate import private
 from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Shared
+
+#: By the id of Accelerate's own loader, the one that ``prepare`` has given in its place.
+PREPARED: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 _USE_PREPARE = (
     "Prepare it with safeckpt's prepare instead:\n"
@@ -45,8 +48,8 @@ def parts(name: str, accelerator: Any) -> Iterator[tuple[str, Any]]:
         for number, each in enumerate(getattr(held, kind)):
             yield f"{name}.{kind}.{number}", each
     for number, each in enumerate(held.loaders):
-        if isinstance(each, DataLoader):
-            yield f"{name}.loaders.{number}", each
+        if (ours := PREPARED.get(id(each))) is not None:
+            yield f"{name}.loaders.{number}", ours
 
 
 class AcceleratorAdapter(Adapter[Any]):
