@@ -67,8 +67,8 @@ def cost(scratch):
             shutil.rmtree(each)
         return [np.diff(found[safe][1]) for safe in (False, True)]
 
-    def save(times):  # the second, in mid-epoch
-        return times[5] - statistics.median(times)
+    def save(times):  # a later one, since the first also warms up
+        return max(times[4:7]) - statistics.median(times)
 
     rows, turns = [], itertools.count()
     for name in FRAMEWORKS:

@@ -60,3 +60,9 @@ def test_two_ranks_resume_exactly_and_see_each_sample_once(train, tmp_path, stre
 
 def test_a_loader_that_accelerate_prepared_is_refused_with_the_fix(job, tmp_path):
     job("training.register_its_own_loader", tmp_path)
+
+
+def test_a_crash_loses_one_accumulation_and_every_prepared_loader_goes_on(job, tmp_path):
+    run = functools.partial(job, "training.evaluate_and_crash")
+    run(tmp_path / "run", 10)
+    assert run(tmp_path / "run") == (9, run(tmp_path / "whole")[1])

@@ -1,5 +1,6 @@
 """A loop under Accelerate, and the ways to stop it. An epoch has 7 batches."""
 
+import contextlib
 import os
 import signal
 import warnings
@@ -62,6 +63,34 @@ def train(
                 ckpt.step()
     outcome = bits([dict(model.state_dict()), optimizer.state_dict(), count.value])
     return SimpleNamespace(outcome=outcome, seen=seen, read=READ)
+
+
+def evaluate_and_crash(folder, crash_at=None):
+    """The loader of the evaluation draws, and is not registered."""
+    seed_all(0)
+    accelerator, model, scores = make_accelerator(2), nn.Linear(4, 1), []
+    loaders = DataLoader(Points(), 4, True), DataLoader(Points(8), 4)
+    model, optimizer, loader, held_out = prepare(
+        accelerator, model, torch.optim.AdamW(model.parameters()), *loaders
+    )
+    objects = {"accelerator": accelerator, "scores": scores}
+    manager = safeckpt.CheckpointManager(
+        folder, model=model, optimizer=optimizer, loader=loader, objects=objects, save_on_error=True
+    )
+    with contextlib.suppress(MemoryError), manager as ckpt:
+        ckpt.restore()
+        first = ckpt.global_step
+        for _ in loader.epochs(3):
+            for x, y, _ in loader:
+                with accelerator.accumulate(model):
+                    accelerator.backward(nn.functional.mse_loss(model(x), y))
+                    if ckpt.global_step == crash_at:
+                        raise MemoryError
+                    optimizer.step(), optimizer.zero_grad()
+                ckpt.step()
+            with torch.no_grad():
+                scores.append(sum(float(model(x).sum()) for x, *_ in held_out))
+    return first, scores
 
 
 def strike(name="SIGKILL", only=None):

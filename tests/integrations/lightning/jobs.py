@@ -46,6 +46,7 @@ DATA = {
     "ours": lambda: safeckpt.DataLoader(Points(), 4, shuffle=True),
     "stream": lambda: DataLoader(Stream(), 4),
     "own": Own,
+    "drawn": lambda: shuffled(generator=torch.Generator().manual_seed(0)),
     "cycling": lambda: [shuffled(), shuffled(12)],
     "cycling streams": lambda: [DataLoader(Stream(), 4), DataLoader(Stream(12), 4)],
     "max_size": lambda: CombinedLoader([shuffled(), shuffled(8)], "max_size"),
@@ -188,7 +189,13 @@ class Fault(L.Callback):
     def __init__(self, batch, name="SIGKILL", rank=None):
         self.batch, self.name, self.rank = batch, name, rank
 
+    def on_after_backward(self, trainer, *_):
+        if trainer.fit_loop.total_batch_idx == self.batch and self.name == "raise":
+            raise SystemExit(3)
+
     def on_train_batch_start(self, trainer, *_):
+        if self.name == "raise":
+            return
         if trainer.fit_loop.total_batch_idx == self.batch and self.rank in (
             None,
             trainer.global_rank,

@@ -14,6 +14,7 @@ CASES = {
         {"data": "persistent", "val": "persistent", "num_sanity_val_steps": 0},
         [9, 14],
     ),
+    "validation with a generator": ({"val": "drawn", "limit_val_batches": 2}, [9, 16]),
     "our loader": ({"data": "ours", "limit_train_batches": 5}, [3, 5]),
     "a stream": ({"data": "stream", "accumulate_grad_batches": 2}, [2, 6, 7, 13]),
     "a capped stream": ({"data": "stream", "limit_train_batches": 4}, [2, 4]),
@@ -62,6 +63,12 @@ def test_a_killed_run_ends_like_one_that_was_not(fit, tmp_path, case):
         fit(tmp_path, status=KILLED, fault=(batch,), **options)
     assert_ends_like(fit(tmp_path, **options), whole)
     assert fit(tmp_path, **options, warns="has finished").outcome == whole.outcome
+
+
+def test_a_crash_in_a_step_loses_no_finished_one(fit, tmp_path, unbroken):
+    fit(tmp_path, status=3, fault=(9, "raise"), options={"save_every": 99, "save_on_error": True})
+    assert safeckpt.open_checkpoint(tmp_path / "run").step == 9
+    assert_ends_like(fit(tmp_path), unbroken)
 
 
 def test_an_iterable_of_the_users_own_is_read_again_with_a_warning(fit, tmp_path):
