@@ -158,14 +158,18 @@ def unmark(store: Store, directory: str, name: str) -> None:
         store.remove(join(directory, name))
 
 
-def copy_notes(names: Iterable[str], source: tuple[Store, str], target: tuple[Store, str]) -> None:
-    """As they are, damaged or not, unless the target has them."""
-    names = list(names)
+def copy_notes(
+    names: Iterable[str], source: tuple[Store, str], target: tuple[Store, str]
+) -> set[str]:
+    """As they are, damaged or not, unless the target has them. Returns those that it has now."""
+    names, gone = list(names), set()
     held = target[0].names(target[1]) if names else []
     for name in (each for each in names if each not in held):
         path = join(source[1], name)
         try:
             text = bytes(source[0].read(path, 0, min(source[0].size(path), MOST_BYTES)))
-        except FileNotFoundError:  # its checkpoint has expired
+        except FileNotFoundError:  # its checkpoint has expired, or has been slimmed
+            gone.add(name)
             continue
         target[0].publish(join(target[1], name), len(text), lambda: in_pieces(text))  # noqa: B023
+    return set(names) - gone

@@ -1,5 +1,6 @@
 """Scores, pins and slimming on both sides of a mirror."""
 
+from safeckpt.engine.mirror import target
 from tests.history.support import BEST, Run, found, shapes
 
 
@@ -21,6 +22,18 @@ def test_the_mirror_keeps_what_was_scored_or_pinned_in_the_root(tmp_path, place)
     run.close()
     assert shapes(tmp_path / "near") == shapes(place.url(), place.options) == "1s 2 4s 5"
     assert found(place.url(), place.options)[1].metrics == {"loss": 1}
+
+
+def test_a_note_that_slimming_moves_under_the_copy_is_sent_later(near, far, monkeypatch):
+    run, copy = Run(near, mirror=far, keep_last=3, **BEST), target.copy_notes
+    saves(run, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(target, "copy_notes", lambda n, a, b: copy(n, (a[0], a[1] + "-gone"), b))
+        found(near)[1].add_metrics({"loss": 1})
+        saves(run, 2)
+    saves(run, 3)
+    run.close()
+    assert found(far)[1].metrics == {"loss": 1}
 
 
 def test_a_score_in_the_mirror_holds_there_and_counts_for_the_best(near, far):

@@ -88,10 +88,10 @@ class Target:
 
     def _send(self, notes: set[str], name: Name, copy: Name) -> None:
         source, root = self._source, self.root
-        copy_notes(
+        sent = copy_notes(
             notes, (source.store, source.directory(name)), (root.store, root.directory(copy))
         )
-        self._sent.setdefault(name.full, set()).update(notes)
+        self._sent.setdefault(name.full, set()).update(sent)
 
     def receive(self, name: Name, stored: Stored, advance: Callable[[int], object]) -> None:
         root, keeper = self.root, self.keeper
