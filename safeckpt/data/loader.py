@@ -52,7 +52,8 @@ class DataLoader(data.DataLoader[_T_co]):
         seed: Decides the order and every random draw made while loading. By default it is drawn
             once, from ``generator`` or from torch's global generator. A checkpoint keeps it.
         fingerprint: Whether to read a few samples before the first epoch, so that a resumed run
-            can warn when its data is not the same.
+            can warn when its data is not the same. Without it, the resume check leaves out the
+            batches too.
     """
 
     _listener: Callable[[Any], str | None] | None
@@ -122,7 +123,7 @@ class DataLoader(data.DataLoader[_T_co]):
             common = held if sampling.shard else []
         self._seeds = Seeds.of(_integer("seed", seed), is_given, common, held)
         self._built_length = None if self._source.is_iterable else length_of(dataset)
-        self._wants_fingerprint = fingerprint
+        self._wants_fingerprint = self._is_comparable = fingerprint
         self._fingerprint: str | None = None
         self._start_at(ResumePoint())
         self._was_iterated = False
@@ -347,7 +348,8 @@ class Attached:
         return self._loader._was_iterated
 
     def listen(self, digest: Callable[[Any], str | None] | None) -> None:
-        self._loader._listener, self._loader._heard = digest, None
+        loader = self._loader
+        loader._listener, loader._heard = digest if loader._is_comparable else None, None
 
     def heard(self) -> str | None:
         """The digest of the last batch, if the loop has got one since the last call."""

@@ -1,6 +1,7 @@
 """``save_on_error``: after an exception, a save of the state as of the last step."""
 
 import contextlib
+import inspect
 import time
 import weakref
 from collections.abc import Callable
@@ -35,10 +36,13 @@ class _Last:
     def drop(self, why: str) -> None:
         self.moment, self.why_not = None, why
 
-    def before_step(self, name: str, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        """A step that is given a closure changes nothing until that has returned."""
+    def before_step(self, name: str, is_first: bool, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        """A step that is given a closure changes nothing until that has returned.
+
+        ``is_first`` says that the closure is its first parameter.
+        """
         begin = partial(self.drop, f"{name} has begun a step since the last step()")
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        closure = kwargs.get("closure", args[1] if is_first and len(args) > 1 else None)
         if self.moment is None:
             return None
         if not callable(closure):
@@ -80,7 +84,10 @@ class Rescue:
         last, registry = self._last, self._engine.registry
         if not last.hooks:
             for each in registry.of(OptimizerAdapter):
-                hook = torch.compiler.disable(partial(last.before_step, each.name))
+                is_first = [*inspect.signature(type(each.target).step).parameters][1:2] == [
+                    "closure"
+                ]
+                hook = torch.compiler.disable(partial(last.before_step, each.name, is_first))
                 last.hooks.append(each.target.register_step_pre_hook(hook))
                 stepped = torch.compiler.disable(partial(_stepped, last, each.name))
                 last.hooks.append(each.target.register_step_post_hook(stepped))

@@ -23,7 +23,7 @@ def train(root, kind, crash_at=None, shift=0, **options):
     model = fully_shard(model) if kind == "fsdp" else nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters())
     samples = torch.arange(256.0).view(64, 4).sin() + shift
-    loader = safeckpt.DataLoader(samples, batch_size=4, shuffle=True, fingerprint=False)
+    loader = safeckpt.DataLoader(samples, batch_size=4, shuffle=True)
     with safeckpt.CheckpointManager(
         root, model=model, optimizer=optimizer, loader=loader, **options
     ) as ckpt:

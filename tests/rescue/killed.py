@@ -15,7 +15,7 @@ vocabulary = list(set(words)) if fault == "set" else words
 generator = torch.Generator().manual_seed(os.getpid() if fault == "split" else 0)
 ids = [vocabulary.index(word) for word in words]
 samples = torch.utils.data.random_split(ids, [50, 10], generator)[0]
-loader = safeckpt.DataLoader(samples, batch_size=2, shuffle=True, fingerprint=False)
+loader = safeckpt.DataLoader(samples, batch_size=2, shuffle=True)
 model = torch.nn.Embedding(60, 2)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))

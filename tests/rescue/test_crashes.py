@@ -58,6 +58,8 @@ def nothing(*_):
         (lambda m, o: m.weight.data.mul_(2), "model.weight has changed"),
         (lambda m, o: setattr(m.bias, "data", m.bias.data.clone()), "model.bias has changed"),
         (lambda m, o: m.add_module("head", nn.Linear(1, 1)), "model has got other parts"),
+        (lambda m, o: o.state[m.bias]["exp_avg"].data.mul_(2), "the state of optimizer has"),
+        (lambda m, o: o.state[m.bias].update(history=[1]), "the state of optimizer has"),
         (lambda m, o: o.state.clear(), "the state of optimizer has changed"),
         (lambda m, o: o.state[m.bias]["exp_avg"].zero_(), "the state of optimizer has changed"),
     ],
@@ -131,6 +133,34 @@ def test_a_rescue_holds_what_a_save_at_that_step_would_and_leaves_the_objects_al
         skip=["optimizer", *objects]
     )
     assert (model.training, model.bias.requires_grad, model.weight.grad) == (True, True, None)
+
+
+class WarmingUp(torch.optim.Optimizer):
+    count = 0
+
+    def step(self, model):
+        assert isinstance(model, nn.Module)
+
+    def state_dict(self):
+        return {**super().state_dict(), "count": self.count}
+
+
+def test_an_optimizers_own_entries_numpys_memory_and_a_shrunk_buffer_are_the_steps(tmp_path):
+    model, array = Counting(), np.zeros(100_000)
+    optimizer, replay = WarmingUp(model.parameters(), {}), [torch.from_numpy(array)]
+    objects = {"model": model, "optimizer": optimizer, "replay": replay}
+    with (
+        pytest.raises(Crash),
+        safeckpt.CheckpointManager(tmp_path, objects=objects, save_on_error=True) as ckpt,
+    ):
+        for _ in range(2):
+            model.turned.data = model.turned.data[:-1]
+            optimizer.step(model), ckpt.step()
+        optimizer.count = array[0] = 1
+        raise Crash
+    state = safeckpt.open_checkpoint(tmp_path).load()
+    assert (state["optimizer"]["count"], state["replay"][0][0]) == (0, 0)
+    assert state["model"]["turned"].shape == (1, 2)
 
 
 def test_gradients_that_a_gan_leaves_in_its_critic_are_kept(tmp_path):

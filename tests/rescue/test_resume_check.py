@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -40,12 +41,15 @@ def test_a_killed_job_warns_as_it_resumes(tmp_path, fault, named):
     assert not named or (named in resumed.stderr and "At step 11" in resumed.stderr)
 
 
-def train(root, *, until=9, gain=1.0, size=2, draw=False, restore={}, **options):  # noqa: B006
+def train(root, *, until=9, gain=1.0, size=2, draw=False, fingerprint=True, restore={}, **options):  # noqa: B006
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    samples = [{"x": x, "path": str(id(model))} for x in torch.arange(160.0).view(40, 4).sin()]
-    loader = safeckpt.DataLoader(samples, batch_size=size, shuffle=True, fingerprint=False)
+    samples = [
+        {"x": x, "time": 0 if fingerprint else time.time()}
+        for x in torch.arange(160.0).view(40, 4).sin()
+    ]
+    loader = safeckpt.DataLoader(samples, batch_size=size, shuffle=True, fingerprint=fingerprint)
     options = {"save_every": 5} | options
     ckpt = safeckpt.CheckpointManager(
         root, model=model, optimizer=optimizer, loader=loader, **options
@@ -82,6 +86,10 @@ def test_weights_warn_only_beyond_rounding(tmp_path, caplog):
     assert "but for the weights" in caplog.messages[-1]
     with pytest.warns(ResumeWarning, match="(?s)At step 6.*the weights of model"):
         train(tmp_path, gain=2)
+
+
+def test_batches_that_are_meant_to_differ_can_be_left_out(tmp_path):
+    assert train(tmp_path, fingerprint=False) == train(tmp_path, fingerprint=False)
 
 
 def test_a_draw_after_the_restore_is_named(tmp_path):

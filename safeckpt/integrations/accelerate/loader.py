@@ -143,7 +143,7 @@ def prepare_loader(
     dispatch, fingerprint = None, True
     if isinstance(original, DataLoader):
         seed = original.state_dict()["seed"] if seed is None else seed
-        fingerprint = original._wants_fingerprint or original._fingerprint is not None
+        fingerprint = original._is_comparable
     seed = _agree_on_order(accelerator, plain, seed, must_ask=isinstance(original, DataLoader))
     if isinstance(stock, DataLoaderDispatcher):
         dispatch = Dispatch.of(accelerator, stock, peers)

@@ -29,6 +29,7 @@ class Kept:
         self.registry = registry
         self.modules = {each.name: KeptModule(each) for each in registry.of(ModuleAdapter)}
         self.watch = Watch()
+        self.states = {each.name: Watch() for each in registry.of(OptimizerAdapter)}
 
     def has_hidden_gradients(self) -> bool:
         return any(each.has_hidden_gradients() for each in self.modules.values())
@@ -69,7 +70,10 @@ class Moment:
                 live = self._small[each.name]
                 state, notes = copier.copy(each.name, [live.state, live.notes])
                 self._small[each.name] = dataclasses.replace(live, state=state, notes=notes)
-        kept.watch.note(names + copier.names, large + copier.large)
+        self._signs = [kept.watch.note(names + copier.names, large + copier.large)]
+        for optimizer in self._optimizers:  # apart, since some make their state anew at each step
+            labels = [f"the state of {optimizer.name}"] * len(optimizer.tensors)
+            self._signs.append(kept.states[optimizer.name].note(labels, optimizer.tensors))
 
     def is_better_than_now(self) -> bool:
         """Whether gradients are piling up for these weights. The next batch adds to them."""
@@ -77,7 +81,7 @@ class Moment:
         if not (self._optimizers and (is_piling or self._kept.has_hidden_gradients())):
             return False
         try:
-            self._kept.watch.check(quick=True)
+            self._signs[0].check(quick=True)
         except Doubt:
             return False
         return True
@@ -91,7 +95,8 @@ class Moment:
                 each.put_back(until)
             for optimizer in self._optimizers:
                 optimizer.put_back(until)
-            self._kept.watch.check()
+            for signs in self._signs:
+                signs.check()
             if (pending := self._gradients()) is None:
                 raise Doubt("the last step() left gradients pending, and they have changed")
             until.callback(setattr, gradients, "as_of", None)
@@ -104,7 +109,8 @@ class Moment:
 
     def captures(self) -> dict[str, Captured]:
         """Once it is put back, the other objects can be captured as they are."""
-        return self._small | {name: each.capture() for name, each in self._kept.modules.items()}
+        modules = {name: each.capture() for name, each in self._kept.modules.items()}
+        return self._small | modules | {each.name: each.capture() for each in self._optimizers}
 
 
 def _is_parameter(adapter: Adapter[Any]) -> bool:

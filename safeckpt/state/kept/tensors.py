@@ -1,7 +1,7 @@
 """Many tensors at once: copies of the small ones, and signs of a change in the large."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -15,8 +15,6 @@ SMALL_BYTES = 256 << 10
 _SAMPLE = 32
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
-Named = Sequence[tuple[str, torch.Tensor]]
-
 
 class Doubt(Exception):
     """Why the state of the last step cannot be had."""
@@ -24,6 +22,12 @@ class Doubt(Exception):
 
 def is_small(tensor: torch.Tensor) -> bool:
     return _is_dense(tensor) and _span(tensor) * tensor.element_size() <= SMALL_BYTES
+
+
+def may_be_numpys(tensor: torch.Tensor) -> bool:
+    """Whether torch has never written to it, and its memory is shared with other code."""
+    is_shared = _is_dense(tensor) and tensor.is_cpu and not tensor.untyped_storage().resizable()
+    return is_shared and versions([tensor]) == [0]
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -91,45 +95,63 @@ class Copies:
     """Of small tensors. Each ``take`` overwrites the last."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors, self._addresses = tensors, addresses(tensors)
+        self._tensors = tensors
+        self._places = self._places_now()
         with torch.inference_mode(False):
             self._gathering = _Gathering([_run(each, _span(each)) for each in tensors])
             pairs = zip(tensors, self._gathering.copies, strict=True)
             self.by_id = {id(t): copy.as_strided(t.shape, t.stride()) for t, copy in pairs}
 
+    def _places_now(self) -> list[tuple[int, torch.Size]]:
+        return [(each.data_ptr(), each.shape) for each in self._tensors]
+
     def have_moved(self) -> bool:
-        return addresses(self._tensors) != self._addresses
+        return self._places_now() != self._places
 
     def take(self) -> None:
         self._gathering.take()
 
 
 class Watch:
-    """Notes the address, the version and a sample of each tensor."""
+    """Samples tensors at each step. It holds on to their memory only once that has stayed put."""
 
     def __init__(self) -> None:
         self._addresses: list[Any] | None = None
+        self._gathering: _Gathering | None = None
 
-    def note(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
-        self._names, self._tensors, self._versions = names, tensors, versions(tensors)
-        if (now := addresses(tensors)) != self._addresses:
-            parts = [(at, part) for at, each in enumerate(tensors) for part in _parts(each)]
+    def note(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> "Signs":
+        now, gathering = addresses(tensors), self._gathering
+        if gathering is None or now != self._addresses:
             with torch.inference_mode(False):
-                self._runs = [(at, _run(part, _SAMPLE)) for at, part in parts]
-                self._samples = _Gathering([run for _, run in self._runs])
-            self._addresses = now
-        self._samples.take()
+                gathering = _Gathering([run for _, run in _samples(tensors)])
+        self._gathering, self._addresses = gathering if now == self._addresses else None, now
+        gathering.take()
+        return Signs(names, tensors, now, versions(tensors), gathering.copies)
+
+
+class Signs(NamedTuple):
+    """The address, the version and a sample of each tensor, as they were."""
+
+    names: Sequence[str]
+    tensors: Sequence[torch.Tensor]
+    addresses: list[Any]
+    versions: list[int]
+    samples: list[torch.Tensor]
 
     def check(self, *, quick: bool = False) -> None:
         """Raises if one has changed. Being ``quick``, it reads nothing from a device."""
-        then = zip(self._addresses or (), self._versions, strict=True)
-        now = zip(addresses(self._tensors), versions(self._tensors), strict=True)
+        then = zip(self.addresses, self.versions, strict=True)
+        now = zip(addresses(self.tensors), versions(self.tensors), strict=True)
         changed = [at for at, (a, b) in enumerate(zip(then, now, strict=True)) if a != b]
         if not (changed or quick):
-            pairs = zip(self._runs, self._samples.copies, strict=True)
+            pairs = zip(_samples(self.tensors), self.samples, strict=True)
             changed = [at for (at, run), sample in pairs if _bytes(run) != _bytes(sample)]
         if changed:
-            raise Doubt(f"{self._names[changed[0]]} has changed since the last step()")
+            raise Doubt(f"{self.names[changed[0]]} has changed since the last step()")
+
+
+def _samples(tensors: Sequence[torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
+    return [(at, _run(part, _SAMPLE)) for at, each in enumerate(tensors) for part in _parts(each)]
 
 
 def _bytes(run: torch.Tensor) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from safeckpt.state.copies import copied, opened
-from safeckpt.state.kept.tensors import Doubt, is_small
+from safeckpt.state.kept.tensors import Doubt, is_small, may_be_numpys
 
 _LEAVES = frozenset({type(None), bool, int, float, str, bytes})
 _MOST_ITEMS, _ITEM_BYTES = 100_000, 64
@@ -49,6 +49,9 @@ class Copier:
         if isinstance(value, torch.Tensor):
             if is_small(value):
                 return copied(value)
+            if may_be_numpys(value):
+                self._spend(value.nbytes // _ITEM_BYTES)
+                return value.detach().clone()
             self.names.append(f"a tensor of {self._name}")
             self.large.append(value)
             return value
