@@ -22,6 +22,8 @@ from safeckpt.audit.processes.tail import tail
 from safeckpt.audit.records import Folder, Plan, Recording, copy_root
 from safeckpt.storage.root import Name
 
+_FURTHER = 10  # times as many steps, for a schedule that has had no effect yet
+
 
 def audit(
     command: Sequence[str], at: int | None, steps: int | None, say: Callable[[str], None]
@@ -38,6 +40,8 @@ def _each_save(runs: "_Runs", at: int | None, steps: int | None) -> Verdict:
     first = runs.first(at, steps)
     status, ended = first[min(first)].status, runs.as_it_ended(first)
     verdict = runs.diagnose(first)
+    if verdict.is_pending and steps is None and status.closer is not None:
+        return _each_save(runs, verdict.saved_at, _FURTHER * (verdict.last_step - verdict.saved_at))
     verdict.saves = [_named(status.site)]
 
     def others() -> Iterator[tuple[str, Run]]:

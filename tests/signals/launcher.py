@@ -116,6 +116,7 @@ class Launcher:
         return Job(directory)
 
     def close(self):
+        self.server.kill()  # a forked loader worker may still hold the pipe open
         self.server.stdin.close()
         self.server.wait(PATIENCE)
 

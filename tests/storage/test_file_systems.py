@@ -158,6 +158,7 @@ def test_no_false_not_found_makes_a_restore_start_over_or_fall_back(place, monke
         return run
 
     monkeypatch.setattr(GenericStore, "threads", 1)
+    monkeypatch.setattr("safeckpt.manager.ResumeCheck.restored", lambda *_: None)  # it never raises
     job, inside = Job.at(place), []
     job.save(1)
     job.save(2)

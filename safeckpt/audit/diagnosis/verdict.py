@@ -16,6 +16,8 @@ Resume = Callable[[bool], Run]
 #: Makes a resume that, after its first step, gets the first run's state and these variables.
 PutBack = Callable[[list[str]], Run | None]
 
+_STEERING = ("scheduler", "optimizer", "scaler")
+
 
 @dataclass
 class Verdict:
@@ -30,6 +32,8 @@ class Verdict:
     notes: dict[str, list[str]] = field(default_factory=dict)
     #: The kinds of save that were resumed from. A difference follows the last.
     saves: list[str] = field(default_factory=list)
+    #: Whether a scheduler or the like has started over, and may yet have its effect.
+    is_pending: bool = False
 
 
 def diagnose(first: Run, resume: Resume, put_back: PutBack, *, hashes_vary: bool = True) -> Verdict:
@@ -81,6 +85,7 @@ def _explain(
     else:
         verdict.notes["clock"] = sorted(clocks)
         verdict.notes["restarts"] = list(_named([each for each in loose if each.starts_over]))
+        verdict.is_pending = any(s.starts_over and s.kind in _STEERING for s in loose)
         return
     verdict.difference, verdict.cause, verdict.suspects = found, cause, suspects
 
