@@ -347,15 +347,6 @@ class Attached:
     def was_iterated(self) -> bool:
         return self._loader._was_iterated
 
-    def listen(self, digest: Callable[[Any], str | None] | None) -> None:
-        loader = self._loader
-        loader._listener, loader._heard = digest if loader._is_comparable else None, None
-
-    def heard(self) -> str | None:
-        """The digest of the last batch, if the loop has got one since the last call."""
-        heard, self._loader._heard = self._loader._heard, None
-        return heard
-
     def capture(self, *, stopping: bool = False) -> dict[str, Any]:
         """With ``stopping``, training is over, so a pass that the loop left is not."""
         self._loader._counter.check_loop(partial(length_of, self._loader))
@@ -373,6 +364,13 @@ def attach(loaders: Iterable[DataLoader[Any]], host: Host) -> list[Attached]:
     """Make these the loaders of one training loop, whose other state ``host`` holds."""
     together = LoaderSet(host)
     return [Attached(loader, together) for loader in loaders]
+
+
+def listen(loader: DataLoader[Any], digest: Callable[[Any], str | None] | None) -> str | None:
+    """Digest its batches from now on. Returns the last digest since the call before, if any."""
+    heard, loader._heard = loader._heard, None
+    loader._listener = digest if loader._is_comparable else None
+    return heard
 
 
 def _integer(name: str, value: Any) -> int:

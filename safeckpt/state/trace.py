@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from safeckpt import rng
+from safeckpt.data.loader import DataLoader, listen
 from safeckpt.state.digests import ARRAYS, global_streams, is_dense, local_part, sample, text_of
 from safeckpt.state.objects.generators import GeneratorAdapter
 from safeckpt.state.objects.loader import LoaderAdapter
+from safeckpt.state.objects.stateful import HoldsLoaders, StatefulAdapter
 from safeckpt.state.optim.optimizer import OptimizerAdapter
 from safeckpt.state.registry import Registry
 
@@ -30,19 +32,25 @@ class Tracer:
         names = sorted(k for k, v in named.items() if v.requires_grad and v.is_floating_point())
         stride = -(-len(names) // _TENSORS) | 1  # odd, as weights and biases take turns
         self._weights = {name: named[name] for name in names[::stride]}
-        for each in registry.of(LoaderAdapter):
-            each.attached.listen(_digest)
+        for each in self._loaders().values():
+            listen(each, _digest)
 
     def close(self) -> None:
-        for each in self._registry.of(LoaderAdapter):
-            each.attached.listen(None)
+        for each in self._loaders().values():
+            listen(each, None)
+
+    def _loaders(self) -> dict[str, DataLoader[Any]]:
+        found = {each.name: each.target for each in self._registry.of(LoaderAdapter)}
+        for each in self._registry.of(StatefulAdapter):
+            held = each.target.loaders() if isinstance(each.target, HoldsLoaders) else []
+            found |= {f"{each.name} {at}": loader for at, loader in enumerate(held)}
+        return found
 
     def setup(self) -> dict[str, Any]:
         """What a user may change on purpose, after which nothing is comparable."""
-        loaders = {each.name: each.target for each in self._registry.of(LoaderAdapter)}
         return {
             name: text_of([each.batch_size, getattr(each.batch_sampler, "batch_size", None)])
-            for name, each in loaders.items()
+            for name, each in self._loaders().items()
         }
 
     def weights(self) -> dict[str, list[float]]:
@@ -52,9 +60,9 @@ class Tracer:
 
     def take(self) -> Trace:
         registry, inputs = self._registry, {}
-        for loader in registry.of(LoaderAdapter):
-            if digest := loader.attached.heard():
-                inputs[f"the batch from {loader.name}"] = digest
+        for name, loader in self._loaders().items():
+            if digest := listen(loader, _digest):
+                inputs[f"the batch from {name}"] = digest
         for optimizer in registry.of(OptimizerAdapter):
             groups = optimizer.target.param_groups[:_GROUPS]
             rates = sorted(text_of(_number(group.get("lr"))) for group in groups)

@@ -12,6 +12,7 @@ from safeckpt.data.seeds import reach
 from safeckpt.errors import MismatchError, warn
 from safeckpt.integrations.loaders import resumable
 from safeckpt.integrations.pl import private
+from safeckpt.state.objects.stateful import HoldsLoaders
 
 #: Between the epoch numbers of a short loader's passes, when it cycles beside a longer one.
 _TURN = 1_000_003
@@ -89,7 +90,7 @@ class _Source:
         return batch
 
 
-class Feed:
+class Feed(HoldsLoaders):
     """The combined loader as the fetcher sees it, and one of the manager's objects."""
 
     def __init__(self, loops: private.Loops) -> None:
@@ -99,6 +100,9 @@ class Feed:
         self._before: Any = None  # where it stood before the batch that the fetcher holds
         #: What was restored, until its epoch begins.
         self.saved: dict[str, Any] | None = None
+
+    def loaders(self) -> list[DataLoader[Any]]:
+        return [each for each in self._loops.combined.flattened if isinstance(each, DataLoader)]
 
     def state_dict(self) -> dict[str, Any]:
         if self.saved:

@@ -1,11 +1,21 @@
 """Anything with ``state_dict`` and ``load_state_dict``, and among those the AMP scaler."""
 
+import abc
 from typing import Any
 
+from safeckpt.data.loader import DataLoader
 from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Shared
 from safeckpt.state.copies import copied, is_small
 from safeckpt.state.replay import refilled, skeleton
 from safeckpt.torch_private.stateful import has_started
+
+
+class HoldsLoaders(abc.ABC):
+    """An integration's object that saves training loaders itself."""
+
+    @abc.abstractmethod
+    def loaders(self) -> list[DataLoader[Any]]:
+        """Those of the moment, for the resume check."""
 
 
 class StatefulAdapter(Adapter[Any]):
