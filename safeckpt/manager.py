@@ -237,8 +237,7 @@ class CheckpointManager:
         self._phase = _Phase.WATCHFUL
         engine, rehearsal = self._checkpointer, self._rehearsal
         engine.claim()
-        if self._rescue and self._signals.in_block:
-            self._rescue.keep()
+        keep_for_rescue(self, engine.step)
         have_met, finding = self._check.step() if self._check.steps_left else (False, None)
         if rehearsal.is_over:
             pulse = (engine.group.pulse_now if have_met else engine.group.pulse)(self._pulse())
@@ -534,6 +533,15 @@ def step_to(
     to go with it. Every rank must give the same step, and all or none of them metrics.
     """
     manager._step_to(step, metrics)
+
+
+def keep_for_rescue(manager: CheckpointManager, step: int) -> None:
+    """With ``save_on_error``, an exception from here on saves the present state as that step.
+
+    ``step()`` does this. A framework does it before it validates, if a resume can go on from there.
+    """
+    if manager._rescue and manager._signals.in_block:
+        manager._rescue.keep(step)
 
 
 def forgo_last_save(manager: CheckpointManager) -> None:

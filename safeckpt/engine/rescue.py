@@ -36,21 +36,25 @@ class _Last:
     def drop(self, why: str) -> None:
         self.moment, self.why_not = None, why
 
-    def before_step(self, name: str, is_first: bool, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        """A step that is given a closure changes nothing until that has returned.
+    def hook(self, name: str, optimizer: torch.optim.Optimizer) -> None:
+        """A step drops the moment. One with a closure changes nothing until that has returned."""
+        is_closure_first = [*inspect.signature(type(optimizer).step).parameters][1:2] == ["closure"]
 
-        ``is_first`` says that the closure is its first parameter.
-        """
-        begin = partial(self.drop, f"{name} has begun a step since the last step()")
-        closure = kwargs.get("closure", args[1] if is_first and len(args) > 1 else None)
-        if self.moment is None:
+        def drop(*_: Any) -> None:
+            if self.moment:
+                self.drop(f"{name} has begun a step since the last step()")
+
+        def before(_: Any, args: Any, kwargs: Any) -> Any:
+            if self.moment and callable(closure := kwargs.get("closure")):
+                return args, {**kwargs, "closure": _Closure(closure, drop)}
+            if self.moment and is_closure_first and len(args) > 1 and callable(args[1]):
+                return (args[0], _Closure(args[1], drop), *args[2:]), kwargs
+            drop()
             return None
-        if not callable(closure):
-            begin()
-            return None
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": _Closure(closure, begin)}
-        return (args[0], _Closure(closure, begin), *args[2:]), kwargs
+
+        self.hooks.append(optimizer.register_step_pre_hook(torch.compiler.disable(before)))
+        # Some optimizers never call their closure.
+        self.hooks.append(optimizer.register_step_post_hook(torch.compiler.disable(drop)))
 
     def unhook(self) -> None:
         while self.hooks:
@@ -79,18 +83,10 @@ class Rescue:
         self._is_covered = False
         weakref.finalize(self, self._last.unhook)
 
-    def keep(self) -> None:
-        """At each step."""
+    def keep(self, step: int) -> None:
         last, registry = self._last, self._engine.registry
-        if not last.hooks:
-            for each in registry.of(OptimizerAdapter):
-                is_first = [*inspect.signature(type(each.target).step).parameters][1:2] == [
-                    "closure"
-                ]
-                hook = torch.compiler.disable(partial(last.before_step, each.name, is_first))
-                last.hooks.append(each.target.register_step_pre_hook(hook))
-                stepped = torch.compiler.disable(partial(_stepped, last, each.name))
-                last.hooks.append(each.target.register_step_post_hook(stepped))
+        for each in () if last.hooks else registry.of(OptimizerAdapter):
+            last.hook(each.name, each.target)
         if last.moment and last.moment.is_better_than_now():
             return
         last.drop("the exception came from step() itself")
@@ -103,7 +99,7 @@ class Rescue:
             if not self._has_warned:
                 self._has_warned = True
                 warn(f"save_on_error would save nothing now, since {doubt}.")
-        self._step, self._is_covered = self._engine.step, False
+        self._step, self._is_covered = step, False
 
     def cover(self) -> None:
         """As another save begins."""
@@ -157,12 +153,6 @@ class Rescue:
         before()
         if changed := [name for name in registry.changed_since(mark) if name not in clocks]:
             raise Doubt(f"a callback's before_save sets {changed[0]}, and the step is over")
-
-
-def _stepped(last: _Last, name: str, *_: Any) -> None:
-    """Some optimizers never call their closure."""
-    if last.moment:
-        last.drop(f"{name} has begun a step since the last step()")
 
 
 def _one_step(steps: list[int]) -> int:

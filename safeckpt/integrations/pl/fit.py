@@ -20,7 +20,14 @@ from safeckpt.integrations.patching import replaced
 from safeckpt.integrations.pl.feed import Dormant, Feed, converted, has_own_streams
 from safeckpt.integrations.pl.private import Loops
 from safeckpt.integrations.pl.record import Record
-from safeckpt.manager import CheckpointManager, forgo_last_save, mark, replay, step_to
+from safeckpt.manager import (
+    CheckpointManager,
+    forgo_last_save,
+    keep_for_rescue,
+    mark,
+    replay,
+    step_to,
+)
 from safeckpt.state.copies import copied
 
 #: The objects that stand for the trainer. A replay leaves them to us.
@@ -117,7 +124,7 @@ class Fit:
             self._reload(saved)
             record.apply(saved)
         self._last_score = trainer.callback_metrics.get(self._options.get("monitor"))
-        if self._loops.fit.done:
+        if self._loops.fit.done and not saved["is_pending"]:
             warn(
                 f"The run in {where} has finished, so fit() only loads its result. For a new run, "
                 "choose another root."
@@ -165,13 +172,19 @@ class Fit:
             with rng.preserved():
                 record.apply(saved)
                 self._feed.seek()
+        record.is_pending = bool(record.saved and record.saved["is_pending"])
         record.saved, done = None, self._loops.epoch.batch_progress.current.ready
-        with rng.preserved() if done else contextlib.nullcontext():
-            fetched = self._feed.begin(fetcher, self._trainer.current_epoch, done)
-        with self._loops.without_iterating():
-            stock(fetcher)
-        if fetched is not None:
-            fetcher.fetched = fetched
+        if record.is_pending and self._loops.has_read_the_epoch:
+            self._feed.saved = None
+        else:
+            with rng.preserved() if done else contextlib.nullcontext():
+                fetched = self._feed.begin(fetcher, self._trainer.current_epoch, done)
+            with self._loops.without_iterating():
+                stock(fetcher)
+            if fetched is not None:
+                fetcher.fetched = fetched
+        if record.is_pending:
+            self._loops.epoch.on_advance_end(fetcher)
 
     def _setup_validation(self, stock: Callable[[], None]) -> None:
         with rng.preserved():  # a resumed run comes to it at another time
@@ -190,8 +203,14 @@ class Fit:
         stock()
 
     def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        record, loops = self._record, self._loops
+        may_rescue = self._options.get("save_on_error") and not record.is_pending
+        if may_rescue and (loops.has_read_the_epoch or loops.will_validate(fetcher)):
+            record.is_pending = True
+            keep_for_rescue(self._manager, self._trainer.global_step)
+        record.is_pending = False
         stock(fetcher)
-        if self._loops.has_read_the_epoch:  # the epoch's end comes next
+        if loops.has_read_the_epoch:  # the epoch's end comes next
             return
         metrics = self._metrics(is_epoch_end=False) if self._has_validated else None
         # If the run stops here, a later one can go on in this epoch.

@@ -25,6 +25,7 @@ MEMBERS = (
     *(f"fit_loop._{name}" for name in ("resuming_from_checkpoint", "can_stop_early")),
     *(f"fit_loop.epoch_loop.{name}" for name in ("on_run_start", "on_advance_end", "_results")),
     "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._should_check_val_fx",
     *(f"fit_loop.epoch_loop.val_loop.{name}" for name in ("_combined_loader", "setup_data")),
     "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
     "_signal_connector._original_handlers",
@@ -54,6 +55,9 @@ class Loops:
     @property
     def has_read_the_epoch(self) -> bool:
         return bool(self.epoch._num_ready_batches_reached())
+
+    def will_validate(self, fetcher: Any) -> bool:
+        return bool(self.epoch._should_check_val_fx(fetcher))
 
     @property
     def may_stop(self) -> bool:

@@ -23,6 +23,8 @@ class Record:
         self.top: dict[str, Any] | None = None
         #: The same for the last call of ``train_dataloader``.
         self.loading: dict[str, Any] = {}
+        #: Whether the last batch's validation and plateau schedulers are still to come.
+        self.is_pending = False
         #: What was restored. The ``Fit`` applies it, once the weights are in place.
         self.saved: dict[str, Any] | None = None
 
@@ -39,6 +41,7 @@ class Record:
             "logged": self._loops.logged(),
             "should_stop": bool(trainer.should_stop and is_for_good),
             "top": self.top,
+            "is_pending": self.is_pending,
             "loading": self.loading,
             "validation_loaded_at": self._loops.validation_loaded_at,
             "settings": self.settings(),

@@ -120,7 +120,12 @@ class Overrides(_Base):  # type: ignore[misc]
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         given = _named(super()._run_epoch, args, kwargs)
         assert self._safe_run
-        given["train_dataloader"], updates = self._safe_run.begin_epoch(given["epoch"])
+
+        def boundary() -> None:
+            names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+            self._maybe_log_save_evaluate(self._tr_loss, None, *(given[name] for name in names))
+
+        given["train_dataloader"], updates = self._safe_run.begin_epoch(given["epoch"], boundary)
         if updates:  # told of a resume, the trainer counts on from there, and finds no files
             batches = updates * self.args.gradient_accumulation_steps
             given.update(resume_from_checkpoint=_RESUMED, steps_trained_in_current_epoch=batches)

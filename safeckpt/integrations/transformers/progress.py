@@ -20,6 +20,8 @@ _SETTINGS = (
     *("train_sampling_strategy", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
     *("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16"),
 )
+_COUNTS = ("epoch", "global_step", "num_input_tokens_seen", "total_flos")
+_BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
 class Progress:
@@ -40,6 +42,8 @@ class Progress:
         self.top: dict[str, Any] = {}
         #: What an epoch's end logs of its last step.
         self.last_step: dict[str, Any] = {}
+        #: The trainer's ``control``, if the step's log, evaluation and save are still to come.
+        self.pending: dict[str, bool] | None = None
         #: The last step at which the trainer asked for a ``checkpoint-N``.
         self.exported: int | None = None
         #: When the run would have started, had it never stopped.
@@ -49,9 +53,10 @@ class Progress:
         state = _changed(self._fields(), self._built_state)
         return {
             "state": _text(state),  # as stock stores it, and quick for a long history
-            "callbacks": self.mark(),
+            "callbacks": self._states(),
             "counters": self._internals.counters(),
             "last_step": self.last_step,
+            "pending": self.pending,
             "place": self.place._asdict(),
             "top": self.top,
             "exported": self.exported,
@@ -64,23 +69,31 @@ class Progress:
         self._set_callbacks(json.loads(saved["callbacks"]))
         self._internals.set_counters(saved["counters"])
         self.last_step, self.exported = saved["last_step"], saved["exported"]
-        self.place, self.top = Place(**saved["place"]), saved["top"]
+        self.place, self.top, self.pending = Place(**saved["place"]), saved["top"], saved["pending"]
         self.started = time.time() - saved["seconds"]
 
-    def mark(self) -> str:
-        """The states of the callbacks."""
+    def _states(self) -> str:
         return _text({key: self._values(key, each.state()) for key, each in self._callbacks()})
 
-    def rewind(self, marked: str | None, epoch: int) -> None:
-        """To the top of that epoch, as far as its callbacks can see."""
-        self._trainer.state.epoch = float(epoch)
-        self._set_callbacks(json.loads(marked or "{}"))
+    def mark(self) -> dict[str, Any]:
+        """What a callback can see, for ``rewind``."""
+        state = self._trainer.state
+        counts = _plain({name: getattr(state, name) for name in (*_COUNTS, *_BEST)})
+        return {"counts": counts, "logs": len(state.log_history), "callbacks": self._states()}
+
+    def rewind(self, marked: dict[str, Any] | None, epoch: int) -> None:
+        """To the top of that epoch. A stock checkpoint has no mark."""
+        state = self._trainer.state
+        if marked:
+            vars(state).update(marked["counts"], log_history=state.log_history[: marked["logs"]])
+        else:
+            state.epoch = float(epoch)
+        self._set_callbacks(json.loads(marked["callbacks"]) if marked else {})
 
     def take_over(self, stock: Any) -> None:
         """Go on from the ``TrainerState`` of a stock checkpoint."""
-        ours = ("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history")
-        best = ("best_metric", "best_global_step", "best_model_checkpoint")
-        vars(self._trainer.state).update({key: getattr(stock, key) for key in (*ours, *best)})
+        names = (*_COUNTS, *_BEST, "log_history")
+        vars(self._trainer.state).update({name: getattr(stock, name) for name in names})
         values, live = {}, dict(self._callbacks())
         for name, states in stock.stateful_callbacks.items():
             count = sum(type(each).__name__ == name for each in live.values())

@@ -25,6 +25,7 @@ from safeckpt.integrations.transformers.start import Start
 from safeckpt.manager import (
     CheckpointManager,
     forgo_last_save,
+    keep_for_rescue,
     mark,
     replay,
     signal_on_any_rank,
@@ -138,8 +139,11 @@ class Run:
         else:
             progress.top = {"manager": mark(self._manager, [TRAINER]), "own": progress.mark()}
 
-    def begin_epoch(self, epoch: int) -> tuple[Iterable[Any], int]:
-        """The epoch's batches, and how many of its steps are behind the run."""
+    def begin_epoch(self, epoch: int, boundary: Callable[[], None]) -> tuple[Iterable[Any], int]:
+        """The epoch's batches, and how many of its steps are behind the run.
+
+        ``boundary`` logs, evaluates and saves, which a rescued step may still have to.
+        """
         self._take_back()
         start, trainer = self.start, self._trainer
         place = self.progress.place = (self.is_returning and start.place) or Place(epoch)
@@ -147,7 +151,12 @@ class Run:
         if not place.updates:
             return self._loader, 0
         trainer.control.should_training_stop |= start.is_finished
-        if place.is_spent:
+        if pending := self.progress.pending:
+            vars(trainer.control).update(pending)
+            self._manager.global_step -= 1
+            boundary()
+        is_stopped = trainer.control.should_training_stop or trainer.control.should_epoch_stop
+        if place.is_spent or (pending and is_stopped):
             return (), place.updates
         return self._past(place) if start.stock else self._loader, place.updates
 
@@ -164,18 +173,22 @@ class Run:
 
     def before_boundary(self, last_step: dict[str, Any]) -> dict[str, Any]:
         """Returns what to log of the last step, which a resumed epoch may not have seen."""
-        progress, self._is_new_step = self.progress, not self.has_counted()
-        if self._is_new_step:
+        progress, control = self.progress, self._trainer.control
+        self._is_new_step = not self.has_counted()
+        if self._is_new_step and not progress.pending:
             self.is_torn, progress.last_step = False, last_step
         epoch, updates = progress.place.epoch, self._trainer.state.global_step - self._first_step
         is_spent = (
             updates >= self._updates_per_epoch
             or self._loader.epoch > epoch
-            or self._trainer.control.should_epoch_stop
+            or control.should_epoch_stop
             or (progress.place.is_spent and not self.start.is_finished)
         )
         progress.place = Place(epoch, updates, is_spent, is_closed=not self._is_new_step)
-        self._is_at_boundary = True
+        if self._is_new_step and control.should_evaluate and not progress.pending:
+            progress.pending = dict(vars(control))
+            keep_for_rescue(self._manager, self._trainer.state.global_step)
+        self._is_at_boundary, progress.pending = True, None
         return last_step | progress.last_step
 
     def save(self) -> None:

@@ -52,7 +52,7 @@ class Start:
         elif self.stock:
             epoch, updates = divmod(self.stock.global_step, updates_per_epoch)
             progress.place = Place(epoch, updates) if updates else Place(epoch - 1, 0, True, True)
-        self.is_finished = self.origin is not None and self._has_nothing_left()
+        self.is_finished = bool(self.origin) and not progress.pending and self._has_nothing_left()
         if self.is_finished:
             warn(
                 f"The run in {getattr(self.origin, 'path', self.origin)} has finished, so train() "

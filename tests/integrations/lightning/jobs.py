@@ -38,6 +38,12 @@ def shuffled(size=SAMPLES, **options):
     return DataLoader(Points(size), 4, shuffle=True, **options)
 
 
+def encoded(samples):
+    """Each process has its own code for one sample, which the loss ignores."""
+    x, y, index = torch.utils.data.default_collate(samples)
+    return x, y, index.where(index != 5, os.getpid())
+
+
 DATA = {
     "plain": lambda: DataLoader(Points(augment=False), 4),
     "augmented": shuffled,
@@ -46,6 +52,7 @@ DATA = {
     "ours": lambda: safeckpt.DataLoader(Points(), 4, shuffle=True),
     "stream": lambda: DataLoader(Stream(), 4),
     "own": Own,
+    "encoded": lambda: DataLoader(Points(augment=False), 4, collate_fn=encoded),
     "drawn": lambda: shuffled(generator=torch.Generator().manual_seed(0)),
     "cycling": lambda: [shuffled(), shuffled(12)],
     "cycling streams": lambda: [DataLoader(Stream(), 4), DataLoader(Stream(12), 4)],
@@ -184,18 +191,22 @@ CALLBACKS = {
 
 
 class Fault(L.Callback):
-    """Signals this process as that batch of the run begins, or kills it at an fsync after that."""
+    """Signals this process as that batch of the run begins, or kills it at an fsync after that.
+
+    With the name of a hook, it raises there instead, at that batch or the first time after it.
+    """
 
     def __init__(self, batch, name="SIGKILL", rank=None):
         self.batch, self.name, self.rank = batch, name, rank
+        setattr(
+            self, *(name, self.crash) if name[:3] == "on_" else ("on_train_batch_start", self.send)
+        )
 
-    def on_after_backward(self, trainer, *_):
-        if trainer.fit_loop.total_batch_idx == self.batch and self.name == "raise":
+    def crash(self, trainer, *_):
+        if trainer.fit_loop.total_batch_idx >= self.batch and not trainer.sanity_checking:
             raise SystemExit(3)
 
-    def on_train_batch_start(self, trainer, *_):
-        if self.name == "raise":
-            return
+    def send(self, trainer, *_):
         if trainer.fit_loop.total_batch_idx == self.batch and self.rank in (
             None,
             trainer.global_rank,

@@ -6,6 +6,7 @@ import safeckpt
 from tests.integrations.support import KILLED, PREEMPTED, flip_a_bit
 
 VAL = {"val": "augmented", "val_check_interval": 3}
+RESCUE = {"save_every": 99, "save_on_error": True}
 #: The options, and the batches at whose start the job is killed, one after another.
 CASES = {
     "augmented": ({}, [3, 7, 8]),
@@ -66,9 +67,39 @@ def test_a_killed_run_ends_like_one_that_was_not(fit, tmp_path, case):
 
 
 def test_a_crash_in_a_step_loses_no_finished_one(fit, tmp_path, unbroken):
-    fit(tmp_path, status=3, fault=(9, "raise"), options={"save_every": 99, "save_on_error": True})
+    fit(tmp_path, status=3, fault=(9, "on_after_backward"), options=RESCUE)
     assert safeckpt.open_checkpoint(tmp_path / "run").step == 9
     assert_ends_like(fit(tmp_path), unbroken)
+
+
+@pytest.mark.parametrize("case", [each for each in CASES if each != "averaged weights"])
+def test_a_crash_in_validation_or_at_an_epochs_end_loses_no_step(fit, tmp_path, case):
+    options = CASES[case][0] | ({"val_check_interval": 5} if case == "max_steps" else {})
+    options = options if case == "a GAN" else {"val": "augmented"} | options
+    whole = fit(tmp_path / "whole", **options, options={"save_every": 99})
+    early = "on_validation_batch_end" if "val" in options else "on_train_epoch_end"
+    # The validation that ends the run, or the second epoch's end.
+    late = (11, early) if case in ("early stopping", "max_steps") else (7, "on_train_epoch_end")
+    steps = []
+    for fault in (0, early), (0, early), late:
+        fit(tmp_path, status=3, fault=fault, options=RESCUE, **options)
+        steps.append(safeckpt.open_checkpoint(tmp_path / "run").step)
+    assert 0 < steps[0] == steps[1] < steps[2]
+    resumed = fit(tmp_path, **options)
+    assert resumed.outcome == whole.outcome
+    assert resumed.rows and resumed.rows == whole.rows[-len(resumed.rows) :]
+
+
+def test_nothing_is_saved_while_validation_has_averaged_weights_in_place(fit, tmp_path):
+    fault = (5, "on_validation_batch_end")
+    fit(tmp_path, status=3, fault=fault, options=RESCUE, **CASES["averaged weights"][0])
+    assert not safeckpt.checkpoints(tmp_path / "run")
+
+
+def test_a_resume_warns_of_other_batches(fit, tmp_path):
+    options = {"data": "encoded", "options": {"save_every": 7}}
+    fit(tmp_path, status=KILLED, fault=(13,), **options)
+    fit(tmp_path, warns="the batch from loader 0", **options)
 
 
 def test_an_iterable_of_the_users_own_is_read_again_with_a_warning(fit, tmp_path):

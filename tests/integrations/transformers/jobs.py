@@ -111,6 +111,7 @@ class Restless(TrainerCallback, ExportableState):
     def on_epoch_begin(self, args, state, control, optimizer, **_):
         self.epochs += 1
         self.scale = 1 + torch.rand(()).item() * self.chosen * self.epochs + state.epoch
+        self.scale += state.global_step + len(state.log_history)
         optimizer.param_groups[0]["weight_decay"] += 0.1
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):

@@ -37,6 +37,7 @@ CASES = {
     "a stream at its last batch": ({"data": "stream", "max_steps": 10, "save_steps": 7}, [7]),
     "a shuffled stream of datasets": ({"data": "hub stream", "max_steps": 16}, [4, 10]),
     "callbacks that draw and count": ({"restless": True, "save_steps": 1}, [3, 7, 9]),
+    "the same on a stream": ({"restless": True, "data": "stream", "max_steps": 12}, [8]),
 }
 
 

@@ -139,22 +139,6 @@ def test_mistakes_are_named_before_anything_is_lost(tmp_path):
 
 
 @forked
-def test_a_crash_in_a_step_loses_no_finished_one(tmp_path):
-    def crash(model, *_):
-        if model.training and trainer.state.global_step == 9:
-            raise MemoryError
-
-    options = {"save_steps": 100, "gradient_accumulation_steps": 2}
-    whole = jobs.finish(jobs.build(tmp_path / "whole", **options))
-    trainer = jobs.build(tmp_path, **options, checkpoint_options={"save_on_error": True})
-    trainer.model.register_forward_hook(crash)
-    with pytest.raises(MemoryError):
-        trainer.train()
-    assert safeckpt.open_checkpoint(tmp_path / "safeckpt").step == 9
-    assert jobs.finish(jobs.build(tmp_path, **options)) == whole
-
-
-@forked
 def test_evaluation_under_persistent_workers_resumes_exactly(tmp_path):
     options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
     options |= {"eval_strategy": "steps", "eval_steps": 2, "max_steps": 6}
