@@ -53,6 +53,8 @@ def bits(value):
     """Values and types as something to compare. It uses nothing of safeckpt's."""
     if nn.parameter.is_lazy(value):
         return "lazy"
+    if hasattr(value, "to_local"):
+        return bits(value.to_local())
     if isinstance(value, torch.Tensor):
         dense = value.int_repr() if value.is_quantized else value.detach().to_dense()
         data = torch.empty(dense.shape, dtype=dense.dtype).copy_(dense).flatten().view(torch.uint8)

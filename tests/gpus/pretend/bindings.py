@@ -127,6 +127,7 @@ vars(_C).update(
     _cuda_getCurrentRawStream=lambda index: current_stream(index)[0],
     _cuda_getDefaultStream=lambda index: (0, index, 1),
     _cuda_setStream=set_stream,
+    _cuda_emptyCache=lambda: None,
     _cuda_synchronize=lambda: _C._accelerator_synchronizeDevice(current_device()),
 )
 vars(cuda).update(
@@ -135,6 +136,7 @@ vars(cuda).update(
     is_available=lambda: COUNT > 0,
     device_count=lambda: COUNT,
     is_bf16_supported=lambda *args, **kwargs: True,
+    get_device_capability=lambda device=None: (7, 0),
     is_current_stream_capturing=lambda: False,
     memory_allocated=lambda device=None: counters.live_bytes[index_of(device)],
     memory_reserved=lambda device=None: counters.live_bytes[index_of(device)],

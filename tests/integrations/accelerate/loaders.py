@@ -14,12 +14,12 @@ from safeckpt.integrations.accelerate import prepare
 from safeckpt.integrations.accelerate.loader import prepare_loader
 
 
-def make_accelerator(accumulation=1, precision=None, **config):
+def make_accelerator(accumulation=1, precision=None, cpu=True, **config):
     if dist.is_initialized():
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     return Accelerator(
-        cpu=True,
+        cpu=cpu,
         gradient_accumulation_steps=accumulation,
         mixed_precision=precision,
         dataloader_config=DataLoaderConfiguration(**config),

@@ -16,8 +16,12 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
 import safeckpt
@@ -128,6 +132,15 @@ class Restless(Regressor):
 
     def on_load_checkpoint(self, checkpoint):
         self.epochs = checkpoint["epochs"]
+
+
+class Sharded(Regressor):
+    def configure_model(self):
+        if self.device_mesh["tensor_parallel"].size() == 1:
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+        else:
+            plan = {"0": ColwiseParallel(output_layouts=Replicate())}
+            parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
 
 
 class Gan(L.LightningModule):
@@ -266,9 +279,12 @@ def fit(
     warns=None,
     resume=None,
     tracked=False,
+    mesh=None,
     **changes,
 ):
-    L.seed_everything(dist.get_rank() if dist.is_initialized() else 0, verbose=False)
+    L.seed_everything(dist.get_rank() if dist.is_initialized() and not mesh else 0, verbose=False)
+    if mesh:
+        module, changes["strategy"] = "Sharded", ModelParallelStrategy(*mesh)
     os.environ["PL_GLOBAL_SEED"] = "0"
     model, options = globals()[module](**hparams or {}), {"save_every": 1, **(options or {})}
     if tracked:
@@ -326,6 +342,8 @@ def _warm_up():
     importlib.import_module("pytorch_lightning")
     for name in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    if torch.cuda.device_count():  # a step would start CUDA, which no fork could then use
+        return
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trainer_for(folder, max_steps=1).fit(Regressor(), DATA["plain"]())

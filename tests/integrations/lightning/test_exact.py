@@ -149,6 +149,17 @@ def test_two_ranks_resume_exactly_and_see_each_sample_once(fit, tmp_path):
     assert sorted(i for rank in whole for batch in rank.seen[:4] for i in batch) == list(range(28))
 
 
+@pytest.mark.parametrize("mesh", [(2, 1), (1, 2)], ids=["FSDP2", "tensor parallel"])
+def test_model_parallel_strategy_resumes_exactly(fit, tmp_path, mesh):
+    options = {"ranks": 2, "mesh": mesh, "accumulate_grad_batches": 2, **VAL}
+    whole = fit(tmp_path / "whole", **options)
+    fit(tmp_path, status=PREEMPTED, fault=(4, "SIGTERM", 1), **options)
+    fit(tmp_path, status=KILLED, fault=(9,), **options)
+    for resumed, before in zip(fit(tmp_path, **options), whole, strict=True):
+        assert_ends_like(resumed, before)
+    assert (whole[0].seen == whole[1].seen) == (mesh[0] == 1)
+
+
 def test_a_preempted_gan_on_two_ranks_has_the_same_bits_and_one_run_id(fit, tmp_path):
     options = {"ranks": 2, "module": "Gan", "max_epochs": 5, "options": {"save_every": 8}}
     whole = fit(tmp_path / "whole", **options)

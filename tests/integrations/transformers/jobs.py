@@ -194,11 +194,16 @@ def die_at_sync(step, count):
     return Trap()
 
 
-def train(folder, *, seed=0, fault=None, sync=None, restless=False, warns=None, **changes):
+def train(
+    folder, *, seed=0, fault=None, sync=None, restless=False, warns=None, adapted=False, **changes
+):
     """``seed`` is that of the first weights, which a resume must replace."""
     callbacks = [Fault(*fault)] if fault else [die_at_sync(*sync)] if sync else []
     trainer = build(
-        folder, model=gpt(seed), callbacks=callbacks + [Restless()] * restless, **changes
+        folder,
+        model=lora(gpt(seed)) if adapted else gpt(seed),
+        callbacks=callbacks + [Restless()] * restless,
+        **changes,
     )
     seen = []
 
@@ -245,6 +250,8 @@ def nothing():
 def _warm_up():
     """What the libraries import on first use, so that no fork has to."""
     transformers.logging.disable_progress_bar()
+    if torch.cuda.device_count():  # a step would start CUDA, which no fork could then use
+        return
     with tempfile.TemporaryDirectory() as folder:
         build(folder, kind=transformers.Trainer, max_steps=1, data="plain").train()
     READ.clear()
