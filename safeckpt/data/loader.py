@@ -366,6 +366,11 @@ def attach(loaders: Iterable[DataLoader[Any]], host: Host) -> list[Attached]:
     return [Attached(loader, together) for loader in loaders]
 
 
+def vouch_for(loader: DataLoader[Any]) -> None:
+    """A framework trains on it, though it may finish a restored step before it reads a batch."""
+    loader._was_iterated = True
+
+
 def listen(loader: DataLoader[Any], digest: Callable[[Any], str | None] | None) -> str | None:
     """Digest its batches from now on. Returns the last digest since the call before, if any."""
     heard, loader._heard = loader._heard, None

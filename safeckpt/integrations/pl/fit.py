@@ -123,8 +123,9 @@ class Fit:
         with rng.preserved():
             self._reload(saved)
             record.apply(saved)
-        self._last_score = trainer.callback_metrics.get(self._options.get("monitor"))
-        if self._loops.fit.done and not saved["is_pending"]:
+        if not (saved["pending"] and saved["pending"]["has_new_score"]):
+            self._last_score = self._score()
+        if self._loops.fit.done and not saved["pending"]:
             warn(
                 f"The run in {where} has finished, so fit() only loads its result. For a new run, "
                 "choose another root."
@@ -161,7 +162,8 @@ class Fit:
         if self._undo is None:
             with rng.preserved():
                 own = self._record.mark()
-            self._record.top = {"manager": mark(self._manager, _OWN), "own": own}
+            lists = self._record.lists()
+            self._record.top = {"manager": mark(self._manager, _OWN), "own": own, "lists": lists}
         stock()
 
     def _begin_batches(self, stock: Callable[[Any], None], fetcher: Any) -> None:
@@ -172,9 +174,10 @@ class Fit:
             with rng.preserved():
                 record.apply(saved)
                 self._feed.seek()
-        record.is_pending = bool(record.saved and record.saved["is_pending"])
+            _warn_of_lost_outputs(saved["top"]["lists"], saved["lists"], record.lists())
+        pending = record.saved and record.saved["pending"]
         record.saved, done = None, self._loops.epoch.batch_progress.current.ready
-        if record.is_pending and self._loops.has_read_the_epoch:
+        if pending and self._loops.has_read_the_epoch:
             self._feed.saved = None
         else:
             with rng.preserved() if done else contextlib.nullcontext():
@@ -183,8 +186,8 @@ class Fit:
                 stock(fetcher)
             if fetched is not None:
                 fetcher.fetched = fetched
-        if record.is_pending:
-            self._loops.epoch.on_advance_end(fetcher)
+        if pending and pending["validates"]:
+            self._loops.validate_now(fetcher)
 
     def _setup_validation(self, stock: Callable[[], None]) -> None:
         with rng.preserved():  # a resumed run comes to it at another time
@@ -203,18 +206,24 @@ class Fit:
         stock()
 
     def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
-        record, loops = self._record, self._loops
-        may_rescue = self._options.get("save_on_error") and not record.is_pending
-        if may_rescue and (loops.has_read_the_epoch or loops.will_validate(fetcher)):
-            record.is_pending = True
-            keep_for_rescue(self._manager, self._trainer.global_step)
-        record.is_pending = False
+        if self._options.get("save_on_error") and self._loops.will_validate(fetcher):
+            self._keep_for_rescue(validates=True)
         stock(fetcher)
-        if loops.has_read_the_epoch:  # the epoch's end comes next
+        if self._loops.has_read_the_epoch:  # the epoch's end comes next
+            self._keep_for_rescue(validates=False)
             return
         metrics = self._metrics(is_epoch_end=False) if self._has_validated else None
         # If the run stops here, a later one can go on in this epoch.
         self._step({} if metrics is None and self._loops.epoch.done else metrics)
+
+    def _keep_for_rescue(self, *, validates: bool) -> None:
+        has_new_score = self._score() is not self._last_score
+        self._record.pending = {"validates": validates, "has_new_score": has_new_score}
+        keep_for_rescue(self._manager, self._trainer.global_step)
+        self._record.pending = None
+
+    def _score(self) -> Any:
+        return self._trainer.callback_metrics.get(self._options.get("monitor"))
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:
         stock()
@@ -254,3 +263,15 @@ class Fit:
     def _end(self, stock: Callable[[], None]) -> None:
         self._block.close()  # before on_train_end, which may put averaged weights in place
         stock()
+
+
+def _warn_of_lost_outputs(top: dict[str, int], saved: dict[str, int], now: dict[str, int]) -> None:
+    """From the lengths of the module's lists at the epoch's start, at the save, and now."""
+    for name, length in saved.items():
+        if length > max(top.get(name, 0), now.get(name, 0)):
+            warn(
+                f"The module's list {name} had {length} items in the saved run, and has "
+                f"{now.get(name, 0)} now. What the epoch's end computes from it will lack the "
+                "earlier batches, or fail if none is left. Store it in on_save_checkpoint and "
+                "on_load_checkpoint, or add up with self.log(..., on_epoch=True) or torchmetrics."
+            )

@@ -27,7 +27,7 @@ MEMBERS = (
     "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop._should_check_val_fx",
     *(f"fit_loop.epoch_loop.val_loop.{name}" for name in ("_combined_loader", "setup_data")),
-    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
+    *(f"fit_loop.epoch_loop.val_loop._{name}" for name in ("last_val_dl_reload_epoch", "results")),
     "_signal_connector._original_handlers",
     *(f"_logger_connector._{name}" for name in ("first_loop_iter", "current_fx")),
     *(f"_logger_connector._{name}_metrics" for name in ("callback", "logged", "progress_bar")),
@@ -58,6 +58,13 @@ class Loops:
 
     def will_validate(self, fetcher: Any) -> bool:
         return bool(self.epoch._should_check_val_fx(fetcher))
+
+    def validate_now(self, fetcher: Any) -> None:
+        """End the batch with a validation, even if a clock had asked for it."""
+        with replaced(
+            self.epoch, "_should_check_val_fx", lambda _: self._trainer.enable_validation
+        ):
+            self.epoch.on_advance_end(fetcher)
 
     @property
     def may_stop(self) -> bool:
@@ -149,6 +156,7 @@ class Loops:
             for key, value in {**copied(saved["metrics"][name]), "_computed": None}.items():
                 setattr(metrics[name], key, value)
         results.clear()
+        self.validation._results.clear()  # of a validation that an earlier fit() broke off
         for each in saved["sums"]:
             how, state = each["how"], each["state"]
             value = state["value"] if state else metrics.get(how["metric_attribute"])

@@ -23,8 +23,8 @@ class Record:
         self.top: dict[str, Any] | None = None
         #: The same for the last call of ``train_dataloader``.
         self.loading: dict[str, Any] = {}
-        #: Whether the last batch's validation and plateau schedulers are still to come.
-        self.is_pending = False
+        #: In a rescue: whether the last batch still ``validates``, and ``has_new_score``.
+        self.pending: dict[str, bool] | None = None
         #: What was restored. The ``Fit`` applies it, once the weights are in place.
         self.saved: dict[str, Any] | None = None
 
@@ -39,9 +39,10 @@ class Record:
             "hooked": self._hooked(),
             "hparams": _storable(self._hparams()),
             "logged": self._loops.logged(),
-            "should_stop": bool(trainer.should_stop and is_for_good),
+            "should_stop": bool(trainer.should_stop and (is_for_good or self.pending)),
             "top": self.top,
-            "is_pending": self.is_pending,
+            "pending": self.pending,
+            "lists": self.lists(),
             "loading": self.loading,
             "validation_loaded_at": self._loops.validation_loaded_at,
             "settings": self.settings(),
@@ -55,7 +56,12 @@ class Record:
         names += ("gradient_clip_val", "precision")  # type: ignore[assignment]
         if not any(is_a(c, "GradientAccumulationScheduler") for c in self._trainer.callbacks):
             names += ("accumulate_grad_batches",)  # type: ignore[assignment]
-        return {name: str(getattr(self._trainer, name)) for name in names}
+        return {name: str(getattr(self._trainer, name, "timed")) for name in names}
+
+    def lists(self) -> dict[str, int]:
+        """The lengths of the module's lists, in which it may collect an epoch's outputs."""
+        held = vars(self._trainer.lightning_module).items()
+        return {name: len(value) for name, value in held if type(value) is list}
 
     def _hparams(self) -> dict[str, Any]:
         owners = self._trainer.lightning_module, self._trainer.datamodule

@@ -42,8 +42,8 @@ class Progress:
         self.top: dict[str, Any] = {}
         #: What an epoch's end logs of its last step.
         self.last_step: dict[str, Any] = {}
-        #: The trainer's ``control``, if the step's log, evaluation and save are still to come.
-        self.pending: dict[str, bool] | None = None
+        #: In a rescue, a result of ``asked``: the step's log, evaluation, save or stop is to come.
+        self.pending: dict[str, Any] | None = None
         #: The last step at which the trainer asked for a ``checkpoint-N``.
         self.exported: int | None = None
         #: When the run would have started, had it never stopped.
@@ -71,6 +71,22 @@ class Progress:
         self.last_step, self.exported = saved["last_step"], saved["exported"]
         self.place, self.top, self.pending = Place(**saved["place"]), saved["top"], saved["pending"]
         self.started = time.time() - saved["seconds"]
+
+    def asked(self) -> dict[str, Any]:
+        """What the trainer's ``control`` asks for, but for a stop at ``max_steps``."""
+        trainer = self._trainer
+        control = {name: bool(value) for name, value in vars(trainer.control).items()}
+        control["should_training_stop"] &= trainer.state.global_step < trainer.state.max_steps
+        return {"control": control, "had_strategy": trainer.args.eval_strategy != "no"}
+
+    def ask_again(self) -> None:
+        """Since then the user may have lengthened the run, or turned off a broken evaluation."""
+        assert self.pending
+        control, state = self._trainer.control, self._trainer.state
+        vars(control).update(self.pending["control"])
+        control.should_training_stop |= state.global_step >= state.max_steps
+        if self.pending["had_strategy"] and self._trainer.args.eval_strategy == "no":
+            control.should_evaluate = False
 
     def _states(self) -> str:
         return _text({key: self._values(key, each.state()) for key, each in self._callbacks()})

@@ -11,6 +11,7 @@ from accelerate.data_loader import DataLoaderAdapter
 
 from safeckpt import hooks, rng
 from safeckpt.checkpoint import Checkpoint
+from safeckpt.data.loader import vouch_for
 from safeckpt.errors import Preempted
 from safeckpt.files import load_weights
 from safeckpt.integrations.accelerate.loader import prepare_loader
@@ -92,6 +93,7 @@ class Run:
         if isinstance(loader, DataLoaderAdapter):
             loader = prepare_loader(trainer.accelerator, loader, seed=seed)
         self._loader = trainer.callback_handler.train_dataloader = resumable(loader, seed=seed)
+        vouch_for(self._loader)
         always_store(getattr(module, name) for module, name in self._unbuildable)
         given = self._given = self._options.for_manager(args, is_peft=self._is_peft) | self._where
         given["objects"] = {**(given.get("objects") or {}), TRAINER: self.progress}
@@ -152,7 +154,7 @@ class Run:
             return self._loader, 0
         trainer.control.should_training_stop |= start.is_finished
         if pending := self.progress.pending:
-            vars(trainer.control).update(pending)
+            self.progress.ask_again()
             self._manager.global_step -= 1
             boundary()
         is_stopped = trainer.control.should_training_stop or trainer.control.should_epoch_stop
@@ -186,10 +188,14 @@ class Run:
         )
         progress.place = Place(epoch, updates, is_spent, is_closed=not self._is_new_step)
         if self._is_new_step and control.should_evaluate and not progress.pending:
-            progress.pending = dict(vars(control))
-            keep_for_rescue(self._manager, self._trainer.state.global_step)
+            self._keep_for_rescue()
         self._is_at_boundary, progress.pending = True, None
         return last_step | progress.last_step
+
+    def _keep_for_rescue(self) -> None:
+        self.progress.pending = self.progress.asked()
+        keep_for_rescue(self._manager, self._trainer.state.global_step)
+        self.progress.pending = None
 
     def save(self) -> None:
         """The trainer wants a ``checkpoint-N``. The root gets the state first."""
@@ -222,6 +228,8 @@ class Run:
         self._take_back()
         if self._is_new_step or signal_on_any_rank(self._manager):
             step_to(self._manager, self._trainer.state.global_step)
+        if self._trainer.control.should_training_stop and not self.progress.place.is_closed:
+            self._keep_for_rescue()  # the epoch's end may still evaluate
 
     # Ending.
 

@@ -8,6 +8,7 @@ import random
 import signal
 import tempfile
 import warnings
+from collections import deque
 from types import SimpleNamespace
 
 import lightning as L
@@ -70,7 +71,7 @@ class Regressor(L.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         layers = nn.Linear(4, width), nn.BatchNorm1d(width), act(), nn.Dropout(dropout)
-        self.net, self.seen = nn.Sequential(*layers, nn.Linear(width, 1)), []
+        self.net, self.seen = nn.Sequential(*layers, nn.Linear(width, 1)), deque()
         self.error = torchmetrics.MeanSquaredError()
         self.both = torchmetrics.MetricCollection(
             {"mse": torchmetrics.MeanSquaredError(), "rmse": torchmetrics.MeanSquaredError(False)}
@@ -134,6 +135,28 @@ class Restless(Regressor):
         self.epochs = checkpoint["epochs"]
 
 
+class Collecting(Regressor):
+    """Keeps its losses for the epoch's end, as Lightning's guide to version 2 advises."""
+
+    def __init__(self, is_stored=False):
+        super().__init__()
+        self.losses, self.means, self.is_stored = [], [], is_stored
+
+    def on_train_batch_end(self, outputs, *_):
+        self.losses.append(outputs["loss"])
+
+    def on_train_epoch_end(self):
+        self.means.append(torch.stack(self.losses).mean())
+        self.log("mean", self.means[-1])
+        self.losses.clear()
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["losses"] = self.losses * self.is_stored
+
+    def on_load_checkpoint(self, checkpoint):
+        self.losses = checkpoint["losses"]
+
+
 class Sharded(Regressor):
     def configure_model(self):
         if self.device_mesh["tensor_parallel"].size() == 1:
@@ -146,7 +169,7 @@ class Sharded(Regressor):
 class Gan(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.automatic_optimization, self.seen = False, []
+        self.automatic_optimization, self.seen = False, deque()
         self.maker, self.judge = nn.Linear(2, 4), nn.Sequential(nn.Dropout(0.1), nn.Linear(4, 1))
 
     def training_step(self, batch):
@@ -195,7 +218,21 @@ class Unfreeze(stock.BaseFinetuning):
             self.unfreeze_and_add_param_group(module.net[0], optimizer)
 
 
+class Enough(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop |= trainer.global_step == 10
+
+
+class Slow(L.Callback):
+    """One batch takes two hours by the clock of a timed validation."""
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer._last_val_time -= 7200 * (trainer.global_step == 10)
+
+
 CALLBACKS = {
+    "enough": Enough,
+    "slow": Slow,
     "patience": lambda: stock.EarlyStopping("val", min_delta=9, patience=3),
     "average": stock.WeightAveraging,
     "unfreeze": Unfreeze,
@@ -304,7 +341,7 @@ def fit(
     if tracked:
         run.finish()
     return SimpleNamespace(
-        outcome=outcome(trainer), seen=model.seen, read=READ, rows=trainer.logger.rows
+        outcome=outcome(trainer), seen=[*model.seen], read=READ, rows=trainer.logger.rows
     )
 
 

@@ -51,6 +51,23 @@ def test_a_stock_file_is_taken_over_and_the_argument_can_stay(tmp_path, every):
     assert (len(last.lightning_module.seen), outcome(last)["weights"]) == (5, whole)
 
 
+def test_a_second_fit_of_one_trainer_forgets_the_validation_that_broke_off(tmp_path):
+    def crash(trainer, _, outputs, batch, index):
+        if (trainer.global_step, index) == (14, 3) and left:
+            raise left.pop()
+
+    left, options = [MemoryError], {"num_sanity_val_steps": 0}
+    whole = steady(tmp_path, SafeCheckpoint(tmp_path / "whole"), **options).logger.rows
+    safe = SafeCheckpoint(tmp_path / "run", save_on_error=True)
+    trainer = trainer_for(tmp_path, safe, LambdaCallback(on_validation_batch_end=crash), **options)
+    torch.manual_seed(0)
+    arguments = Regressor(dropout=0), DATA["plain"](), DATA["plain"]()
+    with pytest.raises(MemoryError):
+        trainer.fit(*arguments)
+    trainer.fit(*arguments)
+    assert trainer.logger.rows == whole
+
+
 def test_the_best_is_kept_and_loads_for_inference(tmp_path):
     safe = SafeCheckpoint(tmp_path / "run", keep_best=1, monitor="val", mode="max", save_every="1h")
     rows = steady(tmp_path, safe, val_check_interval=3, act=torch.nn.ReLU).logger.rows

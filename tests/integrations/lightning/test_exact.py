@@ -90,6 +90,39 @@ def test_a_crash_in_validation_or_at_an_epochs_end_loses_no_step(fit, tmp_path, 
     assert resumed.rows and resumed.rows == whole.rows[-len(resumed.rows) :]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"more": ["enough"], "check_val_every_n_epoch": 2},
+        {"more": ["slow"], "val_check_interval": {"hours": 1}},
+    ],
+    ids=["a callback stops the run", "by the clock"],
+)
+def test_a_validation_out_of_turn_is_repeated_too(fit, tmp_path, options):
+    options |= {"val": "augmented"}
+    whole = fit(tmp_path / "whole", **options)
+    fit(tmp_path, status=3, fault=(0, "on_validation_batch_end"), options=RESCUE, **options)
+    assert safeckpt.open_checkpoint(tmp_path / "run").step == 10
+    assert fit(tmp_path, **options).outcome == whole.outcome
+
+
+def test_a_crash_at_an_epochs_end_repeats_no_validation_and_loses_no_score(fit, tmp_path):
+    options = {"val": "augmented", "options": RESCUE | {"monitor": "val", "mode": "min"}}
+    whole = fit(tmp_path / "whole", **options)
+    fit(tmp_path, status=3, fault=(20, "on_train_epoch_end"), **options)
+    assert fit(tmp_path, fault=(0, "on_validation_batch_end"), **options).outcome == whole.outcome
+    last, expected = (safeckpt.open_checkpoint(tmp_path / x / "run") for x in (".", "whole"))
+    assert last.metrics == expected.metrics and "val" in last.metrics
+
+
+def test_a_list_of_outputs_is_stored_or_warned_of(fit, tmp_path):
+    lost, stored = ({"module": "Collecting", "hparams": {"is_stored": x}} for x in (False, True))
+    fit(tmp_path / "lost", status=KILLED, fault=(18,), **lost)
+    fit(tmp_path / "lost", warns="list losses had 4 items in the saved run, and has 0", **lost)
+    fit(tmp_path, status=KILLED, fault=(18,), **stored)
+    assert_ends_like(fit(tmp_path, **stored), fit(tmp_path / "whole", **stored))
+
+
 def test_nothing_is_saved_while_validation_has_averaged_weights_in_place(fit, tmp_path):
     fault = (5, "on_validation_batch_end")
     fit(tmp_path, status=3, fault=fault, options=RESCUE, **CASES["averaged weights"][0])
