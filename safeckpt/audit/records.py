@@ -24,6 +24,15 @@ class Batches(NamedTuple):
     threaded: bool = False  # to another thread than the one that steps
 
 
+class Site(NamedTuple):
+    """One of the script's calls of ``save()``."""
+
+    line: str  # with its file
+    chain: str  # a digest of the calls that have led there
+    nth: int  # of that chain
+    step: int
+
+
 class Moment(BaseModel):
     """The script at a ``step()``, or at a ``save()`` of a manager that never steps."""
 
@@ -57,9 +66,8 @@ class Status(BaseModel):
     lead: int | None = None  # the manager that reached the step to save at
     saved_at: int | None = None
     closer: int | None = None  # the manager at whose step the process stopped
-    #: The places in the script, as file and line, that have called ``save()``.
-    sites: list[str] = []
-    site: str | None = None  # the one whose save is the checkpoint, if it is not the audit's
+    sites: list[Site] = []  # the first save() of each kind
+    site: Site | None = None  # the one whose save is the checkpoint, if it is not the audit's
 
     @property
     def is_training(self) -> bool:
@@ -70,8 +78,8 @@ class Plan(BaseModel):
     version: str = __version__
     at: int | None = None
     steps: int | None = None
-    #: Take the checkpoint from the script's own save at this place, if that comes by ``at``.
-    site: str | None = None
+    #: Take the checkpoint from the script's own save, if that comes by ``at``.
+    site: Site | None = None
     #: After its first step, a resume gets the first run's registered state and these variables.
     put_back: list[str] | None = None
     #: For a resume, how each rank ended the first run.

@@ -19,7 +19,7 @@ from safeckpt.audit.diagnosis.verdict import Verdict, diagnose
 from safeckpt.audit.processes.launch import CannotAudit as CannotAudit
 from safeckpt.audit.processes.launch import check_command, launch
 from safeckpt.audit.processes.tail import tail
-from safeckpt.audit.records import Folder, Plan, Recording, copy_root
+from safeckpt.audit.records import Folder, Plan, Recording, Site, copy_root
 from safeckpt.storage.root import Name
 
 _FURTHER = 10  # times as many steps, for a schedule that has had no effect yet
@@ -66,8 +66,8 @@ def _each_save(runs: "_Runs", at: int | None, steps: int | None) -> Verdict:
     return verdict
 
 
-def _named(site: str | None) -> str:
-    return f"save() at {os.path.basename(site)}" if site else "step()"
+def _named(site: Site | None) -> str:
+    return f"save() at {os.path.basename(site.line)} in step {site.step}" if site else "step()"
 
 
 class _Runs:
@@ -112,7 +112,7 @@ class _Runs:
             f"{at}. Pass --at {max(middle, 1)}, or let it train for longer."
         )
 
-    def first_at(self, site: str, until: int, steps: int | None) -> Run | None:
+    def first_at(self, site: Site, until: int, steps: int | None) -> Run | None:
         self._say(f"running the script again, up to its {_named(site)}")
         plan = Plan(at=until, steps=steps, site=site)
         run = self._run("The script", plan, self._hash_seed)

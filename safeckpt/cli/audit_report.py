@@ -10,7 +10,7 @@ from safeckpt.audit.diagnosis.verdict import Verdict
 from safeckpt.audit.processes.launch import CannotAudit
 from safeckpt.cli.output import printable, say
 
-_MOST_NAMES = 4
+_MOST_SUSPECTS, _MOST_IN_A_NOTE = 4, 20
 _THINGS = {
     "batch": "the batch from {}",
     "foreign batch": "the batch from {}",
@@ -87,10 +87,10 @@ _REGISTER = {
     "optimizer": "Pass it to the manager: optimizer=..., or objects={...} for a second one.",
     "scaler": "Pass it to the manager as scaler=...",
     "loader": "Build it as safeckpt.DataLoader, and pass it to the manager as loader=...",
-    "count": "Use the manager's global_step, or keep the value in its extra.",
+    "count": "Use the manager's global_step, its extra, or a module's buffer.",
     "tensor": "Keep it in the manager's extra. If it is a batch that the loop has fetched ahead, "
     "use a safeckpt.DataLoader and `for batch in loader.track(prefetcher)`.",
-    "number": "Keep the value in the manager's extra.",
+    "number": "Keep the value in the manager's extra, or in a module's buffer.",
 }
 _NOTES = {
     "later": "No save after step {} was tested. To reach a later save(), or the one at the end, "
@@ -101,6 +101,8 @@ _NOTES = {
     "clock": "Left out, as different in every run like a clock: {}.",
     "scheduler": "Not registered: {}. That made no difference here; to be sure, pass it to the "
     "manager, or audit with an --at that comes after it has stepped.",
+    "managers": "Several managers restore: {}. The audit saves them together, but a kill can leave "
+    "them at different steps, and that resume is not exact. Give all objects to one manager.",
     "root": "The root has another name in each run, now {}. A real resume needs the old one.",
 }
 
@@ -109,9 +111,9 @@ def announce(message: str) -> None:
     say(f"audit: {message}", sys.stderr)
 
 
-def _listed(names: Collection[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(list(names)[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+def _listed(names: Collection[str], most: int) -> str:
+    more = len(names) - most
+    return ", ".join(list(names)[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def _advice(verdict: Verdict) -> tuple[str, str]:
@@ -123,11 +125,12 @@ def _advice(verdict: Verdict) -> tuple[str, str]:
     if not remedy:
         kind = next(iter(verdict.suspects.values()))
         remedy = _REGISTER.get(kind, "Pass it to the manager, as in objects={'name': value}.")
-    return explanation.format(_listed(verdict.suspects)), remedy
+    return explanation.format(_listed(verdict.suspects, _MOST_SUSPECTS)), remedy
 
 
 def _notes(verdict: Verdict) -> list[str]:
-    return [_NOTES[kind].format(_listed(names)) for kind, names in verdict.notes.items()]
+    notes = verdict.notes.items()
+    return [_NOTES[kind].format(_listed(names, _MOST_IN_A_NOTE)) for kind, names in notes]
 
 
 def _thing(difference: Difference) -> str:

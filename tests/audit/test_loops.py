@@ -35,6 +35,8 @@ class Stopped(BaseException):
 def audit(monkeypatch, tmp_path):
     def stop(self):
         self._folder.write_status(self._status)
+        for built in self._built():  # a real process takes its background save with it
+            built.manager.wait()
         raise Stopped
 
     def launch(script, folder, plan, hash_seed, say):
@@ -307,6 +309,15 @@ def average_in_a_dict():
             ckpt.step()
 
 
+def starts_an_average_late():
+    model, ema = parts()[0], None
+    ckpt = started(model=model)
+    for count in range(100):  # noqa: B007
+        learn(model, torch.randn(4, 3))
+        ema = copy.deepcopy(model) if ckpt.global_step == 3 else ema
+        ckpt.step()
+
+
 def forgets_the_optimizer():
     model, loader = parts()
     optimizer = torch.optim.Adam(model.parameters())
@@ -490,6 +501,50 @@ def test_a_fault_is_found_with_its_cause(audit, script, kind, cause, suspect):
     assert "{" not in text.replace("={", "")
 
 
+def decays_every_third_epoch():
+    model, loader = parts()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    ckpt = started(model=model, optimizer=optimizer, loader=loader)
+    for epoch in loader.epochs(100):
+        for _ in loader:
+            ckpt.step()
+        ckpt.save()
+        optimizer.param_groups[0]["lr"] /= 2 if epoch % 3 == 2 else 1
+
+
+def saves_through_a_helper():
+    def checkpoint():
+        ckpt.save()
+
+    model, loader = parts()
+    ckpt = started(model=model, loader=loader)
+    for _ in loader.epochs(100):
+        for (x,) in loader:
+            learn(model, x)
+            ckpt.step()
+            if ckpt.global_step % 3 == 0:
+                checkpoint()
+        checkpoint()
+        model[0].bias.data.zero_()
+
+
+@pytest.mark.parametrize(
+    ("script", "step"), [(decays_every_third_epoch, 15), (saves_through_a_helper, 5)]
+)
+def test_each_kind_of_a_lines_saves_is_resumed_from(audit, script, step):
+    verdict = audit(script)
+    assert (verdict.cause, verdict.saved_at, len(verdict.saves)) == ("early-save", step, 3)
+
+
+def test_saves_that_are_alike_are_resumed_from_once(audit):
+    assert len(audit(saves_beside_its_steps).saves) == 3
+
+
+def test_two_managers_get_a_note(audit):
+    assert len(audit(two_managers).notes["managers"]) == 2
+    assert "managers" not in audit(keeps_the_best_elsewhere).notes
+
+
 def test_a_second_manager_that_is_never_restored_is_named(audit):
     with pytest.raises(runs.CannotAudit, match=r"never restored from .*other"):
         audit(functools.partial(two_managers, restore_both=False))
@@ -513,6 +568,11 @@ def test_what_starts_over_and_has_had_no_effect_yet_gets_a_note(audit, script, n
     verdict = audit(script)
     assert verdict.difference is None
     assert verdict.notes["restarts"] == [f"{name} in {script.__name__}()"]
+
+
+def test_what_a_resume_never_makes_gets_a_note_before_any_count(audit):
+    names = audit(starts_an_average_late).notes["restarts"]
+    assert [name.split()[0] for name in names] == ["ema", "count"]
 
 
 def test_what_an_epoch_counts_gets_a_note(audit):

@@ -10,7 +10,7 @@ Run: TypeAlias = Mapping[int, Recording]
 
 # Within a step, causes come before their effects.
 _ORDER = ("batch", "position", "random", "rate", "step", "setting", "value", "tensor", "end")
-_ABSENT = Value("", "absent")
+ABSENT = Value("", "absent")
 
 
 class Difference(NamedTuple):
@@ -68,12 +68,12 @@ def _batches(one: Moment, other: Moment, turn: int) -> Iterator[tuple[str, str, 
             x, y = x[len(x) - count :], y[len(y) - count :]
         if x != y:
             kind = "batch" if batches.registered else "foreign batch"
-            yield kind, name, " ".join(x[-3:]) or _ABSENT.text, " ".join(y[-3:]) or _ABSENT.text
+            yield kind, name, " ".join(x[-3:]) or ABSENT.text, " ".join(y[-3:]) or ABSENT.text
 
 
 def _values(one: Moment, other: Moment) -> Iterator[tuple[str, str, str, str]]:
     for name, value in (one.state | other.state).items():
-        x, y = (side.state.get(name, _ABSENT).text for side in (one, other))
+        x, y = (side.state.get(name, ABSENT).text for side in (one, other))
         if x != y:
             yield value.kind, name, x, y
 

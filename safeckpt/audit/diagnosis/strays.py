@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from safeckpt.audit.diagnosis.compare import Difference, Run, moments, pairs
+from safeckpt.audit.diagnosis.compare import ABSENT, Difference, Run, moments, pairs
 from safeckpt.audit.records import Value
 
 #: Those that training is made of, the likeliest to be forgotten first.
@@ -26,7 +26,7 @@ class Stray:
     @property
     def starts_over(self) -> bool:
         """What was drawn unseeded does not repeat, and is no clock."""
-        if self.kind in HEAVY:
+        if self.kind in HEAVY or self.difference.resumed == ABSENT.text:
             return self.moves or self.repeats
         return self.moves and (self.repeats or self.kind in ("generator", "tensor", "data"))
 
@@ -34,9 +34,12 @@ class Stray:
 def strays(first: Run, resume: Run, twin: Run) -> list[Stray]:
     """The likeliest causes first. ``twin`` is a second resume."""
     sides: dict[tuple[int, str], list[tuple[int, int, Value, Value]]] = defaultdict(list)
+    made = {(rank, name) for rank, _, _, other in pairs(first, resume) for name in other.live}
     for rank, turn, one, other in pairs(first, resume):
-        for name in one.live.keys() & other.live.keys():
-            sides[rank, name].append((turn, one.step, one.live[name], other.live[name]))
+        for name, value in one.live.items():
+            is_never_made = (rank, name) not in made and value.kind in (*HEAVY, "data")
+            if name in other.live or is_never_made:
+                sides[rank, name].append((turn, one.step, value, other.live.get(name, ABSENT)))
     unsteady = {
         (rank, name)
         for rank, _, one, other in pairs(resume, twin)

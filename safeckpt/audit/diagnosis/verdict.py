@@ -46,6 +46,8 @@ def diagnose(first: Run, resume: Resume, put_back: PutBack, *, hashes_vary: bool
         _explain(verdict, first, plain, resume, put_back, hashes_vary)
     if verdict.difference is None:
         verdict.notes["scheduler"] = idle_schedulers(first)
+        resuming = [each.root for each in lead.status.managers if each.asked_to_restore]
+        verdict.notes["managers"] = resuming if len(resuming) > 1 else []
     roots = {tally.root for each in first.values() for tally in each.status.managers}
     restored = [t.root for each in plain.values() for t in each.status.managers if t.restored]
     verdict.notes["root"] = sorted(set(restored) - roots)
@@ -84,7 +86,8 @@ def _explain(
         suspects = _named(built) if hashes_vary else {}
     else:
         verdict.notes["clock"] = sorted(clocks)
-        verdict.notes["restarts"] = list(_named([each for each in loose if each.starts_over]))
+        lost = (each for each in loose if each.starts_over)  # counts are mostly only printed
+        verdict.notes["restarts"] = list(_named(sorted(lost, key=lambda s: s.kind == "count")))
         verdict.is_pending = any(s.starts_over and s.kind in _STEERING for s in loose)
         return
     verdict.difference, verdict.cause, verdict.suspects = found, cause, suspects

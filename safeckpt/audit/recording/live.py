@@ -58,7 +58,7 @@ class _Node(NamedTuple):
 def variables(frame: FrameType, registries: Iterable[Registry]) -> dict[str, Variable]:
     """``frame`` is the one that called the manager."""
     walk = _Walk(registries, _package(frame.f_globals.get("__name__")))
-    queue, later = deque(walk.variables(frame)), deque[_Node]()
+    queue, later = deque(walk.variables(frame)), deque(walk.modules)
     for _ in range(2 * _MOST_NODES):
         if not (queue or later):
             break
@@ -78,6 +78,8 @@ class _Walk:
         tensors = [tensor for each in adapters for _, tensor in each.parameters()]
         for module in (each.target for each in adapters if each.kind == "module"):
             tensors += persistent_buffers(module)
+        #: Under a framework, the script may have no variable for them.
+        self.modules = [_Node(a.name, "", a.target, id) for a in adapters if a.kind == "module"]
         self._registered = {id(each.target) for each in adapters} | set(map(id, tensors))
         self._memory = set(map(_address, tensors)) - {0}
 

@@ -21,9 +21,10 @@ from filelock import FileLock
 from safeckpt.audit.recording import transplant
 from safeckpt.audit.recording.live import Variable, variables
 from safeckpt.audit.recording.registered import registered_state
-from safeckpt.audit.recording.roots import FILES, Roots, as_text
+from safeckpt.audit.recording.roots import FILES, Roots
+from safeckpt.audit.recording.saves import Saves
 from safeckpt.audit.recording.window import Window, default_window
-from safeckpt.audit.records import Batches, Moment, Status, Tally, Value, copy_root
+from safeckpt.audit.records import Batches, Moment, Site, Status, Tally, Value, copy_root
 from safeckpt.data.loader import DataLoader
 from safeckpt.distributed.group import Group
 from safeckpt.errors import CheckpointWarning
@@ -58,6 +59,7 @@ class Track:
     index: int
     tally: Tally
     path: Path
+    own_saves: Saves
     built: Built | None = None  # the latest
     epoch_length: int | None = None
     batches: dict[str, Batches] = field(default_factory=dict)
@@ -92,7 +94,8 @@ class Session:
         same = before[index] if index < len(before) and before[index].asked_to_restore else None
         tally = Tally(root=root, scratch=self._roots.add(root, same.scratch if same else None))
         tally.steps = any(each.steps for each in before if each.scratch == tally.scratch)
-        self._tracks.append(Track(index, tally, self._folder.roots / tally.scratch))
+        path = self._folder.roots / tally.scratch
+        self._tracks.append(Track(index, tally, path, Saves(self._status.sites)))
         self._status.managers.append(tally)
         self._folder.write_status(self._status)
         return self._tracks[-1]
@@ -152,13 +155,13 @@ class Session:
         tally = track.tally
         if self._is_saving:  # the audit's own save() ends here too
             return
-        site = None if is_step else as_text(f"{frame.f_code.co_filename}:{frame.f_lineno}")
-        if site and tally.asked_to_restore and site not in self._status.sites:
-            self._status.sites.append(site)
         if is_step and not tally.steps:
             tally.steps, tally.calls = True, []
         step = manager.global_step if tally.steps else max(manager.global_step, track.saves)
         track.saves += not tally.steps
+        site = None if is_step else track.own_saves.site(frame, step)
+        if self._first is None and not self._plan.site and tally.asked_to_restore:
+            self._sort_save(track, site)
         if track in self._saving or (self._plan.site and is_step):
             self._saving = []
         if self._first is None and (self._saving or self._is_due(track, step, site)):
@@ -179,6 +182,14 @@ class Session:
         if (is_step or not tally.steps) and not tally.compared and len(tally.calls) < _MOST_CALLS:
             tally.calls.append(step)
         self._folder.write_status(self._status)
+
+    def _sort_save(self, track: Track, site: Site | None) -> None:
+        if track.built and (site or track.own_saves.open):
+            state = registered_state(track.built.registry, track.built.manager.global_step)
+            if not (site and track.tally.steps):
+                track.own_saves.stepped(state)
+            if site:
+                track.own_saves.add(site, state)
 
     def _save(self, manager: CheckpointManager) -> None:
         self._is_saving = True
@@ -224,19 +235,23 @@ class Session:
         batches = getattr(loader, "epoch", 0) * track.epoch_length + getattr(loader, "position", 0)
         return max(step, batches)
 
-    def _is_due(self, track: Track, step: int, site: str | None) -> bool:
+    def _is_due(self, track: Track, step: int, site: Site | None) -> bool:
         def standing(each: Track) -> tuple[bool, bool]:  # one for the best model has neither
             return each.tally.steps, each.tally.asked_to_restore
 
         if self._plan.site or (site and track.tally.steps):
-            return self._status.lead is None and site == self._plan.site
+            wanted = self._plan.site  # at whatever step: a script may save by the clock
+            is_it = site and wanted and (site.chain, site.nth) == (wanted.chain, wanted.nth)
+            return self._status.lead is None and bool(is_it)
         if self._status.lead is not None or standing(track) < max(map(standing, self._tracks)):
             return False
         if self._plan.at is not None:
             return step >= self._plan.at
         return self._progress(track, step) >= self._defaults().at
 
-    def _keep_checkpoint(self, track: Track, step: int, frame: FrameType, site: str | None) -> None:
+    def _keep_checkpoint(
+        self, track: Track, step: int, frame: FrameType, site: Site | None
+    ) -> None:
         """The lead saves, and so does each other manager that is called in the same step."""
         leads = not self._saving
         for each in self._tracks if leads else [track]:

@@ -29,6 +29,8 @@ class Record:
         self.saved: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
+        if self.saved:
+            return self.saved
         trainer = self._trainer
         # Any other stop may be a time limit, after which the run goes on.
         is_for_good = not self._loops.may_stop or any(
