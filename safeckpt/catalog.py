@@ -1,5 +1,6 @@
 """Finding checkpoints: what a root holds, what a path names, and which one a request means."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -178,8 +179,8 @@ class Catalog:
         if with_metrics:
             self._open_all([name for name in names if name not in known])
         for name in {name[:2]: name for name in names}.values():  # a rescue is its job's last save
-            if name not in known:
-                self.is_newer_format(name)
+            with contextlib.suppress(FormatVersionError):
+                self._open_once(name)
         return [
             Candidate(
                 str(name),
@@ -198,11 +199,14 @@ class Catalog:
 
     def is_newer_format(self, name: Name) -> bool:
         try:
-            if name not in self._metrics and name not in self.corrupt:
-                self.open(name)
+            self._open_once(name)
         except FormatVersionError:
             return True
         return False
+
+    def _open_once(self, name: Name) -> None:
+        if name not in self._metrics and name not in self.corrupt:
+            self.open(name)
 
 
 def is_checkpoint(store: Store, path: str) -> bool:

@@ -8,9 +8,9 @@ import shutil
 
 import pytest
 
-from safeckpt.storage.cloud.base import RemoteStore
 from tests.history.support import Run, found, shapes
 from tests.storage.disk_model import DiskModel, lay_out
+from tests.storage.fuse import Fuse
 from tests.storage.jobs import litter
 from tests.storage.places import S3, on
 from tests.storage.test_crashes import Crash, in_order  # noqa: F401
@@ -73,23 +73,15 @@ def test_a_crash_or_a_power_cut_at_any_system_call(place, lacking):
 
 @on("memory", "bare", *S3[-1:])
 def test_a_crash_at_any_request_of_slimming(place, monkeypatch):
-    attempt, left = RemoteStore._attempt, float("inf")
+    fuse = Fuse(monkeypatch, Crash)
 
-    def mortal(self, action, path, request):
-        nonlocal left
-        left -= action not in ("read", "list")
-        if left < 0:
-            raise Crash
-        return attempt(self, action, path, request)
-
-    monkeypatch.setattr(RemoteStore, "_attempt", mortal)
     for changes in itertools.count():
         run = Run.at(place, str(changes), keep_full=1)
         run.save(1).add_metrics({"loss": 1})
-        left = changes
+        fuse.left = changes
         with contextlib.suppress(Crash):
             run.save(2)
             break
-        left = float("inf")
+        fuse.reset()
         check(place, str(changes), 4)
     assert changes > 12

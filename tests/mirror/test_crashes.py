@@ -11,10 +11,10 @@ import threading
 
 import pytest
 
-from safeckpt.storage.cloud.base import RemoteStore
 from safeckpt.storage.local import LocalStore
 from tests.mirror.support import steps
 from tests.storage.disk_model import DiskModel, lay_out
+from tests.storage.fuse import Fuse
 from tests.storage.jobs import Job
 from tests.storage.places import S3, on
 
@@ -65,19 +65,11 @@ def test_a_crash_or_a_power_cut_at_any_system_call_on_either_side(tmp_path, monk
 @pytest.mark.filterwarnings("ignore:The mirror", "ignore:.*could not be cleared")
 @pytest.mark.slow
 def test_a_crash_at_any_request_to_a_remote_mirror(place, tmp_path, monkeypatch):
-    attempt, left = RemoteStore._attempt, float("inf")
-
-    def mortal(self, action, path, request):
-        nonlocal left
-        left -= action not in ("read", "list")
-        if left < 0:
-            raise PermissionError("the process is gone, and no request of it arrives")
-        return attempt(self, action, path, request)
+    fuse = Fuse(monkeypatch, PermissionError)
 
     def start(node):
         return Job(tmp_path / str(node), place.options, mirror=place.url(), keep_last=1)
 
-    monkeypatch.setattr(RemoteStore, "_attempt", mortal)
     job = start("first")
     mirrored = job.save(1).step
     job.close()
@@ -85,11 +77,11 @@ def test_a_crash_at_any_request_to_a_remote_mirror(place, tmp_path, monkeypatch)
         job = start(changes)
         restored = job.restore()
         assert restored >= mirrored
-        left = changes
+        fuse.left = changes
         with contextlib.suppress(OSError):
             job.save(restored + 1), job.close()
             mirrored = restored + 1
-        survived, left = left >= 0, float("inf")
+        survived = not fuse.reset()
         job.manager._checkpointer.release()
         if survived:
             break

@@ -16,6 +16,7 @@ from safeckpt.storage.local import LocalStore
 from tests import servers
 from tests.storage.contents import SMALL_PART
 from tests.storage.disk_model import DiskModel, lay_out
+from tests.storage.fuse import Fuse
 from tests.storage.jobs import Job, litter, steps
 from tests.storage.places import S3, on
 
@@ -113,28 +114,19 @@ class Crash(BaseException):
 def test_a_crash_at_any_request_loses_nothing_and_is_cleared_up(place, monkeypatch):
     part = SMALL_PART if place.kind in S3 else 2000
     monkeypatch.setattr(objects, "PART_SIZE", part)  # so the table goes up in two parts
-    attempt, left = RemoteStore._attempt, float("inf")
-
-    def mortal(self, action, path, request):
-        nonlocal left
-        # A crash before a read leaves what a crash before the next change does.
-        left -= action not in ("read", "list")
-        if left < 0:
-            raise Crash
-        return attempt(self, action, path, request)
+    fuse = Fuse(monkeypatch, Crash)
 
     def start():
         return Job.at(place, keep_last=1, table_bytes=part + 8)
 
-    monkeypatch.setattr(RemoteStore, "_attempt", mortal)
     job, acknowledged, outcomes = start(), 1, []
     job.save(acknowledged)
     for changes in itertools.count():
-        left = changes
+        fuse.left = changes
         try:
             job.save(acknowledged + 1)
         except Crash:
-            left = float("inf")
+            fuse.reset()
         else:
             break
         job = start()
