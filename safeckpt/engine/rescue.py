@@ -142,7 +142,7 @@ class Rescue:
         with contextlib.ExitStack() as until:
             step = group.agree(_WHAT, put_back, _one_step)
             registry.settle_dealt(partial(group.agree, _WHAT))
-            registry.review_frozen(partial(group.agree, _WHAT))
+            registry.review_frozen(partial(group.agree, _WHAT), on_host=True)
             taken = group.everywhere(_WHAT, snapshot)
         return Capture(taken, step, engine.facts(None) | {"rescue": True}, started)
 

@@ -54,9 +54,11 @@ def _arrays(tensor: Any) -> list[torch.Tensor] | None:
     return [tensor] if tensor.data_ptr() or not tensor.numel() else None  # else it was freed
 
 
-def measure(tensor: Any) -> Part | None:
+def measure(tensor: Any, *, on_host: bool = False) -> Part | None:
+    """``on_host`` is slower, and needs no memory on the tensor's device."""
     if (arrays := _arrays(tensor)) is None:
         return None
+    arrays = [each.cpu() for each in arrays] if on_host else arrays
     box = shards.whole(tensor.shape)
     if dtensor.is_dtensor(tensor) and (local := dtensor.local_block(tensor)):
         box = local[1]

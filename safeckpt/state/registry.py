@@ -128,7 +128,9 @@ class Registry:
         for adapter in self.adapters.values():
             adapter.before_restore()
 
-    def review_frozen(self, agree: Agree, *, just_built: bool = False) -> bool:
+    def review_frozen(
+        self, agree: Agree, *, just_built: bool = False, on_host: bool = False
+    ) -> bool:
         """On every rank: settle what captures leave out. Returns whether that has changed."""
         if self._save_frozen:
             return False
@@ -136,7 +138,10 @@ class Registry:
 
         def work() -> dict[str, Parts]:
             with uninterrupted():
-                return {each.name: each.unchanged(just_built=just_built) for each in modules}
+                return {
+                    each.name: each.unchanged(just_built=just_built, on_host=on_host)
+                    for each in modules
+                }
 
         agreed = agree(
             work, lambda ranks: {k: combine([r.get(k, {}) for r in ranks]) for k in ranks[0]}

@@ -1,5 +1,7 @@
 """``save_on_error`` on a device."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -16,13 +18,15 @@ def test_a_crash_anywhere_resumes_with_the_same_bits(tmp_path, point, scale, eve
 
 
 @pytest.mark.pretend
-def test_a_rescue_allocates_nothing_on_the_device(tmp_path):
+@pytest.mark.parametrize("save_frozen", [True, False])
+def test_a_rescue_allocates_nothing_on_the_device(tmp_path, save_frozen):
     from tests.gpus.pretend.driver import counters
 
     model = layers().append(torch.nn.BatchNorm1d(64)).cuda()
+    model[0].requires_grad_(False)
     optimizer = torch.optim.Adam(model.parameters(), foreach=False)
     ckpt = safeckpt.CheckpointManager(
-        tmp_path, model=model, optimizer=optimizer, save_on_error=True
+        tmp_path, model=model, optimizer=optimizer, save_on_error=True, save_frozen=save_frozen
     )
     with pytest.raises(torch.OutOfMemoryError), ckpt:
         model(torch.rand(2, 64, device="cuda")).sum().backward()
@@ -31,3 +35,5 @@ def test_a_rescue_allocates_nothing_on_the_device(tmp_path):
         raise torch.OutOfMemoryError
     assert counters.peak_bytes[0] == before
     assert [each.step for each in safeckpt.checkpoints(tmp_path)] == [1]
+    with warnings.catch_warnings(action="ignore"):
+        assert ("0.weight" in safeckpt.load(tmp_path)["model"]) == save_frozen

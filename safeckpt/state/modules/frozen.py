@@ -49,7 +49,7 @@ class Base:
         #: The checksums of the tensors to leave out, as the ranks last agreed.
         self.agreed: dict[str, str] = {}
 
-    def unchanged(self, survey: Survey, *, just_built: bool) -> Parts:
+    def unchanged(self, survey: Survey, *, just_built: bool, on_host: bool) -> Parts:
         state = survey.state_dict()
         owners = _owners(survey, state)
         found: Parts = {}
@@ -58,16 +58,16 @@ class Base:
                 continue
             if owner != key and owner in owners and owner not in found:
                 continue
-            if just_built or self._is_as_built(key, state[key]):
+            if just_built or self._is_as_built(key, state[key], on_host):
                 found[key] = self._built[key].part
         return found
 
-    def _is_as_built(self, key: str, tensor: torch.Tensor) -> bool:
+    def _is_as_built(self, key: str, tensor: torch.Tensor, on_host: bool) -> bool:
         form, then, part = self._built[key]
         if form != _form(tensor):
             return False
         now = None if then is None else quick_digest(tensor)
-        return measure(tensor) == part if now is None else now == then
+        return measure(tensor, on_host=on_host) == part if now is None else now == then
 
     def leave_out(self, state: dict[str, Any]) -> dict[str, Any]:
         """Take them out of a state dict. The result is the record of them."""
