@@ -82,10 +82,10 @@ class DataLoader(data.DataLoader[_T_co]):
         seed: int | None = None,
         fingerprint: bool = True,
     ) -> None:
-        if not in_order:
+        if num_workers and not in_order:
             raise ValueError(
                 "in_order=False hands out batches as workers happen to finish them, which no "
-                "resume can repeat. Leave in_order at True."
+                "resume can repeat. Leave in_order, or Trainer's dataloader_in_order, at True."
             )
         if isinstance(dataset, data.IterDataPipe):
             raise TypeError(

@@ -7,9 +7,26 @@ from torch.utils import data
 from safeckpt.data.loader import DataLoader
 
 
+class _Standing(DataLoader[Any]):
+    """Stands for a loader that has attributes or methods of the script's own."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_added", ()):
+            return getattr(vars(self)["_original"], name)
+        raise AttributeError(f"'DataLoader' object has no attribute {name!r}")
+
+
 def resumable(loader: data.DataLoader[Any], *, seed: int | None = None) -> DataLoader[Any]:
     """A ``safeckpt.DataLoader`` with this loader's arguments, or the loader itself if it is one.
 
     Without ``seed``, one is drawn from the loader's generator or from torch's global one.
     """
-    return loader if isinstance(loader, DataLoader) else DataLoader.from_loader(loader, seed=seed)
+    if isinstance(loader, DataLoader):
+        return loader
+    usual = dir(data.DataLoader(()))  # type: ignore[arg-type]
+    added = {name for name in dir(loader) if name not in usual and not name.startswith("_")}
+    if not added:
+        return DataLoader.from_loader(loader, seed=seed)
+    twin = _Standing.from_loader(loader, seed=seed)
+    vars(twin).update(_original=loader, _added=added)
+    return twin

@@ -185,9 +185,9 @@ class Pipe(data.IterDataPipe):
 @pytest.mark.parametrize(
     ("build", "error", "words"),
     [
-        (lambda: DataLoader([1], in_order=False), ValueError, "in_order=False"),
+        (lambda: DataLoader([1], num_workers=1, in_order=False), ValueError, "in_order=False"),
         (
-            lambda: DataLoader.from_loader(data.DataLoader([1], in_order=False)),
+            lambda: DataLoader.from_loader(data.DataLoader([1], num_workers=1, in_order=False)),
             ValueError,
             "in_ord",
         ),

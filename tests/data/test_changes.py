@@ -167,7 +167,7 @@ def test_an_iterator_that_outlasts_its_pass_goes_on_and_is_warned_of(options):
     loader = stream(Endless(), **options)
     with pytest.warns(CheckpointWarning, match=r"Endless\.rows is an iterator") as caught:
         assert [row for _ in range(3) for row in loader] == list(range(9))
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(CheckpointWarning) == 1
 
 
 @pytest.mark.parametrize("options", [{}, PERSISTENT], ids=["here", "in a worker"])

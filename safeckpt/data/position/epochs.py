@@ -247,7 +247,9 @@ class Position(Passes):
         self.visits = [visit for visit in self.visits if visit not in reading]
         for visit in reading:
             visit.status = Status.IDLE
-        self._anchor = ResumePoint(epoch + len(passes), passes, marked=self.known.marked)
+        # Peeks in the restored pass have used up numbers.
+        used = self.restored.next_epoch if self.restored and passes and passes[0].position else 0
+        self._anchor = ResumePoint(max(epoch + len(passes), used), passes, marked=self.known.marked)
         self.jump(self._anchor)
         self.visits += reading
         self.restored, self.undo_peeks, self._early_saved = None, object, 0

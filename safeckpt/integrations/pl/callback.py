@@ -8,6 +8,7 @@ from safeckpt.integrations.patching import replaced
 from safeckpt.integrations.pl import limits
 from safeckpt.integrations.pl.fit import Fit
 from safeckpt.integrations.pl.private import Loops
+from safeckpt.integrations.pl.rates import Rates
 from safeckpt.manager import CheckpointManager
 from safeckpt.storage import Location
 
@@ -29,14 +30,14 @@ class SafeCheckpoint:
                 )
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        loops, stock = Loops(trainer), trainer.fit_loop.run
+        loops, as_built, stock = Loops(trainer), Rates(trainer), trainer.fit_loop.run
 
         def run() -> None:
             # The tuner runs the loop too, without the callbacks.
             if trainer.fast_dev_run or not any(each is self for each in trainer.callbacks):
                 stock()
                 return
-            with Fit(trainer, loops, *self._options).stack:
+            with Fit(trainer, loops, as_built, *self._options).stack:
                 stock()
 
         self._stack.enter_context(replaced(trainer.fit_loop, "run", run))

@@ -14,11 +14,14 @@ import torch
 
 from safeckpt import rng
 from safeckpt.data.loader import DataLoader
-from safeckpt.errors import bullets, warn
+from safeckpt.errors import warn
 from safeckpt.integrations.options import TRAINER
 from safeckpt.integrations.patching import replaced
+from safeckpt.integrations.pl import changes
 from safeckpt.integrations.pl.feed import Dormant, Feed, converted, has_own_streams
+from safeckpt.integrations.pl.limits import is_a
 from safeckpt.integrations.pl.private import Loops
+from safeckpt.integrations.pl.rates import Rates
 from safeckpt.integrations.pl.record import Record
 from safeckpt.manager import (
     CheckpointManager,
@@ -38,9 +41,14 @@ class Fit:
     """Its methods wrap the loops' own, and stand in the order in which those run."""
 
     def __init__(
-        self, trainer: Any, loops: Loops, options: dict[str, Any], restoring: dict[str, Any]
+        self,
+        trainer: Any,
+        loops: Loops,
+        as_built: Rates,
+        options: dict[str, Any],
+        restoring: dict[str, Any],
     ) -> None:
-        self._trainer, self._loops = trainer, loops
+        self._trainer, self._loops, self._as_built = trainer, loops, as_built
         self._options, self._restoring = options, restoring
         self._record, self._feed = Record(trainer, loops), Feed(loops)
         #: Ends the replay of a resumed epoch's first hooks.
@@ -83,11 +91,13 @@ class Fit:
         stock()
         trainer, record, stock_step = self._trainer, self._record, self._trainer.global_step
         self._optimizers = self._registered()
+        self._loops.note_metrics()
         objects = {**self._optimizers, TRAINER: record, "loader": self._feed}
         given: dict[str, Any] = self._options | {
             "objects": {**(self._options.get("objects") or {}), **objects}
         }
-        manager = self._manager = CheckpointManager(model=trainer.strategy.model, **given)
+        with self._as_built.in_place() if trainer.ckpt_path else contextlib.nullcontext():
+            manager = self._manager = CheckpointManager(model=trainer.strategy.model, **given)
         if given.get("signals", "auto"):
             self._loops.leave_sigterm()
         self._block.enter_context(manager)
@@ -109,23 +119,21 @@ class Fit:
 
     def _resume(self, saved: dict[str, Any], where: str) -> None:
         trainer, record, top = self._trainer, self._record, saved["top"]
-        then, now = saved["settings"], record.settings()
-        lines = [
-            f"{k}: {then[k]} in the checkpoint, {now[k]} now"
-            for k in now
-            if then.get(k, now[k]) != now[k]
-        ]
-        if lines and not self._restoring.get("new_hyperparameters"):
-            warn(
-                f"{where} was saved by a Trainer with other arguments:\n{bullets(lines)}\nThe run "
-                "goes on from there with the new ones. For a new run, choose another root."
-            )
+        if not self._restoring.get("new_hyperparameters"):
+            changes.of_settings(saved["settings"], record.settings(), where)
+        changes.of_folders(saved["hooked"].get("callbacks", {}), trainer.checkpoint_callbacks)
         with rng.preserved():
             self._reload(saved)
             record.apply(saved)
         if not (saved["pending"] and saved["pending"]["has_new_score"]):
             self._last_score = self._score()
-        if self._loops.fit.done and not saved["pending"]:
+        if not (self._loops.fit.done or saved["pending"]) and self._is_out_of_time():
+            trainer.should_stop = saved["should_stop"] = True
+            warn(
+                f"The run in {where} has used up its max_time, which counts all its jobs, so "
+                "fit() only loads its result. To train on, raise max_time."
+            )
+        elif self._loops.fit.done and not saved["pending"]:
             warn(
                 f"The run in {where} has finished, so fit() only loads its result. For a new run, "
                 "choose another root."
@@ -140,6 +148,11 @@ class Fit:
         else:
             self._feed.seek()
             self._feed.saved = None
+
+    def _is_out_of_time(self) -> bool:
+        left = (each.time_remaining() for each in self._trainer.callbacks if is_a(each, "Timer"))
+        is_out = any(each is not None and each <= 0 for each in left) and self._loops.may_stop
+        return bool(self._trainer.strategy.broadcast(is_out))
 
     def _reload(self, saved: dict[str, Any]) -> None:
         """Have the script build the loaders that the saved run had, from what it had then."""
@@ -174,7 +187,7 @@ class Fit:
             with rng.preserved():
                 record.apply(saved)
                 self._feed.seek()
-            _warn_of_lost_outputs(saved["top"]["lists"], saved["lists"], record.lists())
+            changes.of_lists(saved["top"]["lists"], saved["lists"], record.lists())
         pending = record.saved and record.saved["pending"]
         record.saved, done = None, self._loops.epoch.batch_progress.current.ready
         if pending and self._loops.has_read_the_epoch:
@@ -263,15 +276,3 @@ class Fit:
     def _end(self, stock: Callable[[], None]) -> None:
         self._block.close()  # before on_train_end, which may put averaged weights in place
         stock()
-
-
-def _warn_of_lost_outputs(top: dict[str, int], saved: dict[str, int], now: dict[str, int]) -> None:
-    """From the lengths of the module's lists at the epoch's start, at the save, and now."""
-    for name, length in saved.items():
-        if length > max(top.get(name, 0), now.get(name, 0)):
-            warn(
-                f"The module's list {name} had {length} items in the saved run, and has "
-                f"{now.get(name, 0)} now. What the epoch's end computes from it will lack the "
-                "earlier batches, or fail if none is left. Store it in on_save_checkpoint and "
-                "on_load_checkpoint, or add up with self.log(..., on_epoch=True) or torchmetrics."
-            )

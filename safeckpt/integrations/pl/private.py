@@ -13,7 +13,7 @@ from safeckpt.errors import UnsupportedTypeError
 from safeckpt.imported import imported_types
 from safeckpt.integrations.patching import replaced
 from safeckpt.integrations.pl.limits import INSTALL, is_a, package_of
-from safeckpt.state.copies import copied
+from safeckpt.state.copies import copied, same
 from safeckpt.torch_private.probe import missing
 
 #: Those that a trainer has before its loop runs.
@@ -49,6 +49,7 @@ class Loops:
         self._trainer, self.fit = trainer, trainer.fit_loop
         self.epoch, self.validation = self.fit.epoch_loop, self.fit.epoch_loop.val_loop
         self._call = import_module(f"{package_of(trainer).__name__}.trainer.call")
+        self._as_started: dict[str, dict[str, Any]] = {}
 
     # The loops.
 
@@ -138,15 +139,21 @@ class Loops:
 
     # What `self.log` and torchmetrics have added up.
 
+    def note_metrics(self) -> None:
+        """At the start. An attribute that differs later is state, and not a setting."""
+        self._as_started = {name: copied(_plain(each)) for name, each in self._metrics().items()}
+
+    def _state_of(self, name: str, metric: Any) -> dict[str, Any]:
+        then = self._as_started.get(name, {})
+        changed = {k: v for k, v in _plain(metric).items() if not same(v, then.get(k))}
+        return {**changed, **metric.metric_state, "_update_count": metric._update_count}
+
     def logged(self) -> dict[str, Any]:
         connector, results = self._trainer._logger_connector, self.epoch._results.values()
         return {
             "last": {name: getattr(connector, name) for name in _LOGGED},
             "sums": [_sum(each) for each in results if not each.has_reset],
-            "metrics": {
-                name: {**metric.metric_state, "_update_count": metric._update_count}
-                for name, metric in self._metrics().items()
-            },
+            "metrics": {name: self._state_of(name, x) for name, x in self._metrics().items()},
         }
 
     def set_logged(self, saved: dict[str, Any]) -> None:
@@ -175,6 +182,13 @@ class Loops:
                 each.values(copy_state=False)  # type: ignore[attr-defined]  # shares their states
         kind = imported_types("torchmetrics", "Metric")
         return {name: each for name, each in modules.items() if isinstance(each, kind)}
+
+
+def _plain(metric: Any) -> dict[str, Any]:
+    """Wrappers such as ``MinMaxMetric`` and ``Running`` keep state that they do not declare."""
+    others = (*metric.metric_state, "_computed", "_forward_cache")
+    found = ((key, value) for key, value in vars(metric).items() if key not in others)
+    return {k: v for k, v in found if type(v) in (int, float) or isinstance(v, torch.Tensor)}
 
 
 def _sum(result: Any) -> dict[str, Any]:

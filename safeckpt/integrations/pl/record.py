@@ -77,13 +77,15 @@ class Record:
         """Lightning's checkpoint as its hooks leave it, with only the weights that they change."""
         trainer, hparams = self._trainer, self._hparams()
         weights = trainer.lightning_module.state_dict()
+        # That one fails to load its own state.
+        callbacks = [each for each in trainer.callbacks if not is_a(each, "SpikeDetection")]
         checkpoint = {
             "epoch": trainer.current_epoch,
             "global_step": trainer.global_step,
             "pytorch-lightning_version": package_of(trainer).__version__,
             "state_dict": dict(weights),
             "loops": {"fit_loop": self._loops.fit.state_dict()},
-            "callbacks": {c.state_key: s for c in trainer.callbacks if (s := c.state_dict())},
+            "callbacks": {c.state_key: s for c in callbacks if (s := c.state_dict())},
             **{key: [] for key in _ELSEWHERE},
             **{name: s for name, part in self._parts().items() if (s := part.state_dict())},
             **hparams,

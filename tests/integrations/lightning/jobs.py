@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.callbacks.spike import SpikeDetection
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
@@ -157,6 +158,21 @@ class Collecting(Regressor):
         self.losses = checkpoint["losses"]
 
 
+class Curious(Regressor):
+    """Has metrics that do not declare their state, and peeks at its training loader."""
+
+    def __init__(self):
+        super().__init__()
+        self.recent = torchmetrics.aggregation.RunningMean(window=5)
+        self.extremes = torchmetrics.MinMaxMetric(torchmetrics.MeanMetric())
+
+    def on_train_batch_end(self, outputs, *_):
+        self.recent.update(outputs["loss"]), self.extremes.update(outputs["loss"])
+        self.log_dict({"recent": self.recent.compute(), **self.extremes.compute()})
+        if self.global_step % 2:
+            self.net(next(iter(self.trainer.train_dataloader))[0])  # which moves batch norm
+
+
 class Sharded(Regressor):
     def configure_model(self):
         if self.device_mesh["tensor_parallel"].size() == 1:
@@ -233,6 +249,7 @@ class Slow(L.Callback):
 CALLBACKS = {
     "enough": Enough,
     "slow": Slow,
+    "spikes": lambda: SpikeDetection(warmup=100),
     "patience": lambda: stock.EarlyStopping("val", min_delta=9, patience=3),
     "average": stock.WeightAveraging,
     "unfreeze": Unfreeze,

@@ -6,7 +6,13 @@ from importlib import import_module
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    LambdaCallback,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    Timer,
+)
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 
 import safeckpt
@@ -44,7 +50,7 @@ def test_a_stock_file_is_taken_over_and_the_argument_can_stay(tmp_path, every):
     files = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **every)
     whole = outcome(steady(tmp_path, files, enable_checkpointing=True))["weights"]
     file = tmp_path / f"step={every.get('every_n_train_steps', 7)}.ckpt"
-    crash = LambdaCallback(on_train_batch_start=lambda trainer, *_: 1 / (trainer.global_step - 16))
+    crash = crash_at(16)
     with pytest.raises(ZeroDivisionError):
         steady(tmp_path, SafeCheckpoint(tmp_path / "run", save_every=1), crash, resume=file)
     last = steady(tmp_path, SafeCheckpoint(tmp_path / "run"), resume=file)
@@ -66,6 +72,61 @@ def test_a_second_fit_of_one_trainer_forgets_the_validation_that_broke_off(tmp_p
         trainer.fit(*arguments)
     trainer.fit(*arguments)
     assert trainer.logger.rows == whole
+
+
+def crash_at(step):
+    return LambdaCallback(on_train_batch_start=lambda trainer, *_: 1 / (trainer.global_step - step))
+
+
+@pytest.mark.filterwarnings("ignore:.*ckpt_path=.last", "ignore:Checkpoint directory")
+def test_a_script_that_resumes_from_the_last_stock_file_needs_no_change(tmp_path):
+    def job(*more):
+        files, safe = ModelCheckpoint(tmp_path, save_last=True), SafeCheckpoint(tmp_path / "run")
+        return steady(tmp_path, safe, files, *more, resume="last", enable_checkpointing=True)
+
+    for step in (9, 16):
+        with pytest.raises(ZeroDivisionError):
+            job(crash_at(step))
+    assert outcome(job())["weights"] == outcome(steady(tmp_path))["weights"]
+
+
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
+def test_a_model_checkpoint_that_follows_the_loggers_version_is_warned_of(tmp_path):
+    def job(*more):
+        callbacks = SafeCheckpoint(tmp_path / "run"), ModelCheckpoint(monitor="val"), *more
+        steady(tmp_path, *callbacks, logger=CSVLogger(tmp_path), enable_checkpointing=True)
+
+    with pytest.raises(ZeroDivisionError):
+        job(crash_at(9))
+    with pytest.warns(safeckpt.CheckpointWarning, match="forgets its best val.*version_0"):
+        job()
+
+
+def test_max_time_counts_all_jobs(tmp_path):
+    def job(**limit):
+        return steady(tmp_path, SafeCheckpoint(tmp_path / "run"), age, max_time=limit).global_step
+
+    def add_an_hour(trainer, *_):
+        next(each for each in trainer.callbacks if isinstance(each, Timer))._offset += 3600
+
+    age = LambdaCallback(on_train_batch_start=add_an_hour)
+    assert job(hours=3) == 3
+    with pytest.warns(safeckpt.CheckpointWarning, match="used up its max_time"):
+        assert job(hours=3) == 3
+    assert job(hours=5) == 5
+
+
+def test_a_loader_keeps_what_the_script_has_added_to_it(tmp_path):
+    class Labelled(torch.utils.data.DataLoader):
+        def labels(self):
+            return self.names
+
+    loader = Labelled(DATA["plain"]().dataset, 4, in_order=False)
+    loader.names = ["a", "b"]
+    trainer = trainer_for(tmp_path, SafeCheckpoint(tmp_path / "run"), max_steps=1)
+    trainer.fit(Regressor(), loader)
+    assert isinstance(ours := trainer.train_dataloader, safeckpt.DataLoader)
+    assert ours.labels() is ours.names is loader.names and not hasattr(ours, "classes")
 
 
 def test_the_best_is_kept_and_loads_for_inference(tmp_path):

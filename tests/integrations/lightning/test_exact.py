@@ -10,6 +10,7 @@ RESCUE = {"save_every": 99, "save_on_error": True}
 #: The options, and the batches at whose start the job is killed, one after another.
 CASES = {
     "augmented": ({}, [3, 7, 8]),
+    "peeks, and wrapped metrics": ({"module": "Curious", "more": ["spikes"]}, [4, 11]),
     "workers, with accumulation": ({"data": "workers", "accumulate_grad_batches": 2}, [4, 7, 11]),
     "persistent workers": (
         {"data": "persistent", "val": "persistent", "num_sanity_val_steps": 0},

@@ -1,0 +1,39 @@
+"""Warnings of what a resumed run has otherwise than the saved one."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from safeckpt.errors import bullets, warn
+
+
+def of_settings(then: Mapping[str, str], now: Mapping[str, str], where: str) -> None:
+    differing = (name for name in now if then.get(name, now[name]) != now[name])
+    if lines := [f"{name}: {then[name]} in the checkpoint, {now[name]} now" for name in differing]:
+        warn(
+            f"{where} was saved by a Trainer with other arguments:\n{bullets(lines)}\nThe run "
+            "goes on from there with the new ones. For a new run, choose another root."
+        )
+
+
+def of_folders(states: Mapping[str, Any], checkpointers: Iterable[Any]) -> None:
+    """A ``ModelCheckpoint`` forgets its scores in another folder, so as not to delete from it."""
+    for each in checkpointers:
+        then = states.get(each.state_key, {})
+        if then.get("monitor") and then.get("best_k_models") and then["dirpath"] != each.dirpath:
+            warn(
+                f"ModelCheckpoint wrote to {then['dirpath']} in the saved run, and writes to "
+                f"{each.dirpath} now, so it forgets its best {then['monitor']}. Give it "
+                f"dirpath={then['dirpath']!r}, since a logger takes a new version for each job."
+            )
+
+
+def of_lists(top: Mapping[str, int], saved: Mapping[str, int], now: Mapping[str, int]) -> None:
+    """From the lengths of the module's lists at the epoch's start, at the save, and now."""
+    for name, length in saved.items():
+        if length > max(top.get(name, 0), now.get(name, 0)):
+            warn(
+                f"The module's list {name} had {length} items in the saved run, and has "
+                f"{now.get(name, 0)} now. What the epoch's end computes from it will lack the "
+                "earlier batches, or fail if none is left. Store it in on_save_checkpoint and "
+                "on_load_checkpoint, or add up with self.log(..., on_epoch=True) or torchmetrics."
+            )
