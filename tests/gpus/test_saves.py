@@ -130,3 +130,12 @@ def test_refused_pinning_falls_back_to_pageable_memory(manager, driver, caplog, 
     assert driver.counters.pinned_bytes == 0
     assert ["Could not pin" in each.message for each in caplog.records] == [True]
     assert torch.equal(ckpt.restore().load("model")["0.weight"], model[0].weight.cpu())
+
+
+def test_a_save_waits_for_kernels_in_a_torch_that_cannot_name_its_contexts(tmp_path, monkeypatch):
+    weight = torch.zeros(64, device="cuda")
+    monkeypatch.delattr(torch._C, "_cuda_hasPrimaryContext")
+    with busy_stream():
+        weight.fill_(1)
+    safeckpt.save(weight, tmp_path / "file")
+    assert safeckpt.load(tmp_path / "file", map_location="cpu").all()
