@@ -274,7 +274,7 @@ class StateDecoder(TreeDecoder):
         with warnings.catch_warnings():  # torch calls some of these beta, or deprecated
             warnings.simplefilter("ignore")
             if layout == "nested":
-                return torch.nested.nested_tensor(list(parts.values()))
+                return torch.nested.nested_tensor(list(parts.values()), device=_CPU)
             if layout == "jagged":
                 return torch.nested.nested_tensor_from_jagged(**parts, jagged_dim=content["axis"])
             values: torch.Tensor = parts["values"]

@@ -54,7 +54,7 @@ class Registry:
         self.ranks, self.per_rank = ranks, per_rank
         self.gradients = Gradients()
         me = weakref.proxy(self)  # no cycle, so that a dropped manager frees its objects at once
-        shared = Shared(self.gradients, lambda: me.parameters(), lambda: me._tensors(), ranks)
+        shared = Shared(self.gradients, lambda: me.parameters(), lambda: me.tensors(), ranks)
         shared.save_frozen, shared.optimized = save_frozen, lambda: me._optimized()
         self.guard, self._save_frozen = shared.guard, save_frozen
         self.extra = ExtraAdapter("extra", {}, shared)
@@ -153,7 +153,7 @@ class Registry:
             each.base.agreed = agreed.get(each.name, {})
         return has_changed
 
-    def _tensors(self) -> Iterator[torch.Tensor]:
+    def tensors(self) -> Iterator[torch.Tensor]:
         yield from self.parameters().values()
         for adapter in self.of(ModuleAdapter):
             yield from adapter.target.buffers()

@@ -221,10 +221,19 @@ class Restore:
         return self._place(value, noted[1]) if noted and id(noted[0]()) == id(value) else value
 
     def _place(self, tensor: torch.Tensor, saved: torch.device) -> torch.Tensor:
-        """On the saved device; on the current one for a rank, or where the saved one is gone."""
-        if self._size == 1 and exists(saved):
+        """On the saved device. For a rank, or if that is gone, on one of its kind that is in use.
+
+        A rank need not have called ``set_device``, so its tensors tell which GPU is its own.
+        """
+        own = [each for each in self._devices if each.type == saved.type]
+        if saved in own or (self._size == 1 and exists(saved)):
             return tensor.to(saved)
-        return tensor.to(saved.type) if exists(torch.device(saved.type)) else tensor
+        anywhere = torch.device(saved.type)
+        return tensor.to(own[0] if own else anywhere) if exists(anywhere) else tensor
+
+    @functools.cached_property
+    def _devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(each.device for each in self._registry.tensors()))
 
     def _refuse(self, problems: list[str], remedy: Remedy | None) -> None:
         if problems:

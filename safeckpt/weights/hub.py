@@ -59,7 +59,7 @@ def converted(model: Any, live: Collection[str], state: dict[str, Any]) -> dict[
     except Exception:  # the mismatch is then reported as it is
         return state
     result = {k: v for k, v in built.state_dict().items() if k not in report["missing_keys"]}
-    result |= {key: torch.empty(shape) for key, shape, _ in report["mismatched_keys"]}
+    result |= {key: torch.empty(shape, device="cpu") for key, shape, _ in report["mismatched_keys"]}
     return result | {key: state.get(key, torch.empty(0)) for key in report["unexpected_keys"]}
 
 

@@ -75,6 +75,23 @@ def test_a_replica_moves_only_its_share_and_starts_no_other_gpu(run, tmp_path):
     assert contexts == ([0], [1], [0], [1])
 
 
+def without_set_device(root):
+    from tests.gpus.pretend import driver
+
+    model, ckpt = replica(root, 1)
+    if not ckpt.restore():
+        ckpt.extra["sum"] = torch.zeros(1, device=gpu_of(rank()))
+        model[0].register_buffer("late", torch.ones(1, device=gpu_of(rank())))
+        ckpt.save()
+    return ckpt.extra["sum"].device.index, model[0].late.device.index, driver.contexts()
+
+
+@pytest.mark.pretend
+def test_a_rank_that_never_calls_set_device_gets_its_tensors_on_its_own_gpu(run, tmp_path):
+    for _ in range(2):
+        assert run(2, without_set_device, tmp_path) == [(0, 0, [0]), (1, 1, [1])]
+
+
 def drifted(root):
     model, ckpt = replica(root, 2)
     weight = model[1].weight.view(-1)

@@ -80,11 +80,30 @@ def test_tensors_that_torch_does_not_move_come_back_on_their_device(tmp_path):
     assert second.master.is_cuda
 
 
-def test_a_run_under_a_default_device_resumes(tmp_path):
+class Counting(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.at = torch.zeros((), device="cpu")
+
+    def __iter__(self):
+        while self.at < 8:
+            self.at += 1
+            yield torch.rand(2, device="cpu").cuda()
+
+    def state_dict(self):
+        return {"at": self.at.clone()}
+
+    def load_state_dict(self, state):
+        assert state["at"].is_cpu
+        self.at = state["at"]
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_run_under_a_default_device_resumes(tmp_path, is_stream):
     def train(root, stop=None):
         torch.manual_seed(0)
         with torch.device("cuda"):
-            model, loader = layers(1, 2), safeckpt.DataLoader(torch.rand(8, 2), 2)
+            data = Counting() if is_stream else torch.rand(8, 2)
+            model, loader = layers(1, 2), safeckpt.DataLoader(data, 2)
             optimizer = torch.optim.Adam(model.parameters())
             with safeckpt.CheckpointManager(
                 root, model=model, optimizer=optimizer, loader=loader

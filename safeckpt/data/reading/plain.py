@@ -77,7 +77,7 @@ class _PlainPickler(pickle.Pickler):
 
 
 def _tensor(array: Any) -> torch.Tensor:
-    return torch.tensor(array)
+    return torch.tensor(array, device="cpu")
 
 
 def put(owner: object, name: str, value: Any) -> None:

@@ -308,6 +308,7 @@ def _seeded(sampler: Any, seed: int, but: dict[str, int], path: str = "sampler")
         else:
             own = torch.Generator().manual_seed(but.get("torch", seed))
             if old is None and type(sampler) is data.RandomSampler:
-                own.manual_seed(int(torch.empty((), dtype=torch.int64).random_(generator=own)))
+                drawn = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=own)
+                own.manual_seed(int(drawn))
         sampler.generator = own
     return sampler

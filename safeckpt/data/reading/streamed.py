@@ -96,7 +96,7 @@ class StreamReader(workers.Reader):
     def _open(self, index: int, start: _Start) -> "_Stream":
         if self.in_worker and self.watch:  # it was kept: give it the seed that a new one gets
             seed = torch.Generator().manual_seed(start.plan.seed)
-            base = torch.empty((), dtype=torch.int64).random_(generator=seed)
+            base = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=seed)
             workers.set_worker_info("seed", int(base) + index)
         elif self.in_worker:
             is_watched = start.changes is not None and not reach.is_hugging_face(self.dataset)

@@ -100,7 +100,7 @@ class Streams:
         version, words, gaussian = state["python"]
         random.setstate((version, tuple(words.tolist()), gaussian))
         np.random.set_state(state["numpy"])
-        torch.set_rng_state(torch.tensor(state["torch"]))
+        torch.set_rng_state(torch.tensor(state["torch"], device="cpu"))
         for path, generator in self._held.items():
             if path in state["held"]:
                 rng.set_state(generator, state["held"][path])
