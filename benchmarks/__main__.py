@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import statistics
 import tempfile
 import warnings
@@ -107,8 +108,12 @@ def long_lists(options):
 
 
 def minio(options):
-    with servers.minio(TMPFS) as server:
-        saves, loads = races.object_store(workloads.gpt2(), server, options.rounds)
+    def empty_trash():  # MinIO would only after minutes, with 20 GB in it
+        for each in home.glob("*/data/.minio.sys/tmp/.trash/*"):
+            shutil.rmtree(each, ignore_errors=True)
+
+    with servers.minio(home := scratch(TMPFS)) as server:
+        saves, loads = races.object_store(workloads.gpt2(), server, options.rounds, empty_trash)
     against("save on MinIO", report("GPT-2, MinIO: save", saves), "torch.save", 0.7)
     against("restore on MinIO", report("GPT-2, MinIO: restore", loads), "torch.load", 0.7)
 

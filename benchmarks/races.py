@@ -143,7 +143,7 @@ def stall(workload, home, rounds):
     return race(contenders, rounds)
 
 
-def object_store(workload, server, rounds):
+def object_store(workload, server, rounds, empty_trash):
     ours = manager(workload, server.url("ours"), storage_options=server.options)
     url, files = server.url("torch.pt"), server.filesystem()
 
@@ -159,6 +159,7 @@ def object_store(workload, server, rounds):
         old = safeckpt.checkpoints(server.url("ours"), storage_options=server.options)[:-1]
         for path in filter(files.exists, [url, *(each.path for each in old)]):
             files.rm(files.find(path))
+        empty_trash()
 
     saves = {"safeckpt": Contender(ours.save, clear), "torch.save": Contender(torch_save, clear)}
     race(saves, rounds)

@@ -42,6 +42,7 @@ def sharded(width):
 
 
 def checkpoints(home, width, rounds):
+    warnings.filterwarnings("ignore", ".* has lost its latest checkpoint")  # to clear()
     job = sharded(width)
     ckpt = safeckpt.CheckpointManager(home / "ours", model=job.model, optimizer=job.optimizer)
 
