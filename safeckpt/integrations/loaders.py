@@ -1,5 +1,6 @@
 """From the loader that a script gave its framework to one that resumes."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch.utils import data
@@ -10,9 +11,12 @@ from safeckpt.data.loader import DataLoader
 class _Standing(DataLoader[Any]):
     """Stands for a loader that has attributes or methods of the script's own."""
 
+    _original: data.DataLoader[Any]
+    _added: Collection[str] = ()
+
     def __getattr__(self, name: str) -> Any:
-        if name in vars(self).get("_added", ()):
-            return getattr(vars(self)["_original"], name)
+        if name in self._added:
+            return getattr(self._original, name)
         raise AttributeError(f"'DataLoader' object has no attribute {name!r}")
 
 

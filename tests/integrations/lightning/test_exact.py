@@ -73,7 +73,17 @@ def test_a_crash_in_a_step_loses_no_finished_one(fit, tmp_path, unbroken):
     assert_ends_like(fit(tmp_path), unbroken)
 
 
-@pytest.mark.parametrize("case", [each for each in CASES if each != "averaged weights"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("workers, with accumulation", "a stream", "max_steps", "early stopping", "a GAN"),
+        *(
+            "validation in mid-epoch, and a plateau",
+            "hooks that draw and count",
+            "reloaded loaders",
+        ),
+    ],
+)
 def test_a_crash_in_validation_or_at_an_epochs_end_loses_no_step(fit, tmp_path, case):
     options = CASES[case][0] | ({"val_check_interval": 5} if case == "max_steps" else {})
     options = options if case == "a GAN" else {"val": "augmented"} | options
