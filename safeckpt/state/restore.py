@@ -225,9 +225,9 @@ class Restore:
 
         A rank need not have called ``set_device``, so its tensors tell which GPU is its own.
         """
-        own = [each for each in self._devices if each.type == saved.type]
-        if saved in own or (self._size == 1 and exists(saved)):
+        if (self._size == 1 and exists(saved)) or saved in self._devices:
             return tensor.to(saved)
+        own = [each for each in self._devices if each.type == saved.type]
         anywhere = torch.device(saved.type)
         return tensor.to(own[0] if own else anywhere) if exists(anywhere) else tensor
 

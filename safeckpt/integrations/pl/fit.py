@@ -127,17 +127,8 @@ class Fit:
             record.apply(saved)
         if not (saved["pending"] and saved["pending"]["has_new_score"]):
             self._last_score = self._score()
-        if not (self._loops.fit.done or saved["pending"]) and self._is_out_of_time():
-            trainer.should_stop = saved["should_stop"] = True
-            warn(
-                f"The run in {where} has used up its max_time, which counts all its jobs, so "
-                "fit() only loads its result. To train on, raise max_time."
-            )
-        elif self._loops.fit.done and not saved["pending"]:
-            warn(
-                f"The run in {where} has finished, so fit() only loads its result. For a new run, "
-                "choose another root."
-            )
+        if not saved["pending"]:
+            self._end_if_over(saved, where)
         if top:
             trainer.should_stop = False
             self._undo = replay(
@@ -148,6 +139,19 @@ class Fit:
         else:
             self._feed.seek()
             self._feed.saved = None
+
+    def _end_if_over(self, saved: dict[str, Any], where: str) -> None:
+        if self._loops.fit.done:
+            warn(
+                f"The run in {where} has finished, so fit() only loads its result. For a new run, "
+                "choose another root."
+            )
+        elif self._is_out_of_time():
+            self._trainer.should_stop = saved["should_stop"] = True
+            warn(
+                f"The run in {where} has used up its max_time, which counts all its jobs, so "
+                "fit() only loads its result. To train on, raise max_time."
+            )
 
     def _is_out_of_time(self) -> bool:
         left = (each.time_remaining() for each in self._trainer.callbacks if is_a(each, "Timer"))

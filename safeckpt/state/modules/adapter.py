@@ -71,8 +71,10 @@ class ModuleAdapter(Adapter[nn.Module]):
     def after_restore(self) -> None:
         self.shared.guard.narrow(f"{self.name}/", lambda: self.survey().tensors())
 
-    def unchanged(self, **how: bool) -> Parts:
-        return self.base.unchanged(self.survey(), **how) if self.base else {}
+    def unchanged(self, *, just_built: bool, on_host: bool) -> Parts:
+        if not self.base:
+            return {}
+        return self.base.unchanged(self.survey(), just_built=just_built, on_host=on_host)
 
     def identities(self) -> dict[str, Hashable]:
         return identities(self.survey(), f"{self.name}.")

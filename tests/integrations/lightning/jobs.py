@@ -265,9 +265,10 @@ class Fault(L.Callback):
 
     def __init__(self, batch, name="SIGKILL", rank=None):
         self.batch, self.name, self.rank = batch, name, rank
-        setattr(
-            self, *(name, self.crash) if name[:3] == "on_" else ("on_train_batch_start", self.send)
-        )
+        if name.startswith("on_"):
+            setattr(self, name, self.crash)
+        else:
+            self.on_train_batch_start = self.send
 
     def crash(self, trainer, *_):
         if trainer.fit_loop.total_batch_idx >= self.batch and not trainer.sanity_checking:
