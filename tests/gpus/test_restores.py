@@ -1,5 +1,7 @@
 """Restores on a device: in place, and each tensor where it was."""
 
+import gc
+
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
@@ -35,6 +37,7 @@ def peak_of_restores(root, limit, is_sharded=False):
     saved, peaks, places = state()[0], [], []
     model, optimizer, ckpt = build()
     for _ in range(2):
+        gc.collect()  # what is freed during the restore would count as its own
         counters.peak_bytes[device.index] = before = counters.live_bytes[device.index]
         ckpt.restore(memory_limit=limit)
         grown = counters.live_bytes[device.index] - before

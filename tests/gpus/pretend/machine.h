@@ -8,6 +8,12 @@
 #include <thread>
 #include <vector>
 
+extern "C" {  // Python's own, declared here so that the build needs none of its headers
+int PyGILState_Check();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+}
+
 namespace pretend {
 
 constexpr int kDevices = 2;
@@ -29,11 +35,16 @@ c10::DeviceIndex index_of(c10::Device device) {
   return device.index() < 0 ? current_device : device.index();
 }
 
-// Finished work is destroyed only after the lock is free: dropping a tensor may need the GIL.
+// Whoever has the lock may need the GIL, as for a new reference to a tensor. So nobody waits for
+// the lock with the GIL. Finished work is destroyed once the lock is free: that may run Python.
 class Lock {
  public:
   Lock() {
-    mutex.lock();
+    if (!mutex.try_lock()) {
+      void* thread = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+      mutex.lock();
+      if (thread) PyEval_RestoreThread(thread);
+    }
     depth++;
   }
   ~Lock() { release(); }
