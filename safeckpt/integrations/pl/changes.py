@@ -3,16 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from safeckpt.errors import bullets, warn
-
-
-def of_settings(then: Mapping[str, str], now: Mapping[str, str], where: str) -> None:
-    differing = (name for name in now if then.get(name, now[name]) != now[name])
-    if lines := [f"{name}: {then[name]} in the checkpoint, {now[name]} now" for name in differing]:
-        warn(
-            f"{where} was saved by a Trainer with other arguments:\n{bullets(lines)}\nThe run "
-            "goes on from there with the new ones. For a new run, choose another root."
-        )
+from safeckpt.errors import warn
 
 
 def of_folders(states: Mapping[str, Any], checkpointers: Iterable[Any]) -> None:

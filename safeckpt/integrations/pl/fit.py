@@ -76,6 +76,7 @@ class Fit:
         if loops.wants_loaders:
             state = trainer.datamodule and copied(trainer.datamodule.state_dict())
             loading = {"epoch": trainer.current_epoch, "data": state, "rng": rng.get_global_state()}
+            loading["adjusted"] = self._record.settings.adjusted()
             self._record.loading, process = loading, trainer.strategy.process_dataloader
             loops.forget_stock_positions()
             with replaced(trainer.strategy, "process_dataloader", lambda x: Dormant(process(x))):
@@ -92,6 +93,7 @@ class Fit:
         trainer, record, stock_step = self._trainer, self._record, self._trainer.global_step
         self._optimizers = self._registered()
         self._loops.note_metrics()
+        record.settings.note_start()
         objects = {**self._optimizers, TRAINER: record, "loader": self._feed}
         given: dict[str, Any] = self._options | {
             "objects": {**(self._options.get("objects") or {}), **objects}
@@ -119,8 +121,8 @@ class Fit:
 
     def _resume(self, saved: dict[str, Any], where: str) -> None:
         trainer, record, top = self._trainer, self._record, saved["top"]
-        if not self._restoring.get("new_hyperparameters"):
-            changes.of_settings(saved["settings"], record.settings(), where)
+        is_meant = bool(self._restoring.get("new_hyperparameters"))
+        record.settings.compare(saved, where, is_meant=is_meant)
         changes.of_folders(saved["hooked"].get("callbacks", {}), trainer.checkpoint_callbacks)
         with rng.preserved():
             self._reload(saved)
@@ -136,6 +138,7 @@ class Fit:
             )
             with rng.preserved():
                 record.apply(saved, top["own"])
+            record.settings.apply(top["adjusted"])
         else:
             self._feed.seek()
             self._feed.saved = None
@@ -161,7 +164,8 @@ class Fit:
     def _reload(self, saved: dict[str, Any]) -> None:
         """Have the script build the loaders that the saved run had, from what it had then."""
         trainer, loops, loading = self._trainer, self._loops, saved["loading"]
-        if loading.get("epoch") or loading.get("data") or trainer.ckpt_path:
+        had_other_settings = self._record.settings.apply(loading.get("adjusted", {}))
+        if had_other_settings or loading.get("epoch") or loading.get("data") or trainer.ckpt_path:
             if loading.get("data") and trainer.datamodule:
                 trainer.datamodule.load_state_dict(copied(loading["data"]))
             if loading:
@@ -169,6 +173,7 @@ class Fit:
             loops.drop_loaders()
             with loops.in_epoch(loading.get("epoch", 0)):
                 loops.fit.setup_data()
+        self._record.settings.apply(saved["adjusted"])
         if saved["validation_loaded_at"] > 0 or (loading.get("data") and trainer.enable_validation):
             with loops.in_epoch(int(max(saved["validation_loaded_at"], 0))):
                 loops.reload_validation()
@@ -179,8 +184,12 @@ class Fit:
         if self._undo is None:
             with rng.preserved():
                 own = self._record.mark()
-            lists = self._record.lists()
-            self._record.top = {"manager": mark(self._manager, _OWN), "own": own, "lists": lists}
+            self._record.top = {
+                "manager": mark(self._manager, _OWN),
+                "own": own,
+                "lists": self._record.lists(),
+                "adjusted": self._record.settings.adjusted(),
+            }
         stock()
 
     def _begin_batches(self, stock: Callable[[Any], None], fetcher: Any) -> None:

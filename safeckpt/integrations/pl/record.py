@@ -8,6 +8,7 @@ from safeckpt.format.encode import StateEncoder
 from safeckpt.integrations.pl import private
 from safeckpt.integrations.pl.limits import is_a, package_of
 from safeckpt.integrations.pl.retyping import strip_types
+from safeckpt.integrations.pl.settings import Settings
 from safeckpt.state.copies import copied, is_small
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.modules.fit import place
@@ -19,6 +20,7 @@ _ELSEWHERE = ("optimizer_states", "lr_schedulers")
 class Record:
     def __init__(self, trainer: Any, loops: private.Loops) -> None:
         self._trainer, self._loops = trainer, loops
+        self.settings = Settings(trainer)
         #: How things stood before the hooks of the epoch's start. None between epochs.
         self.top: dict[str, Any] | None = None
         #: The same for the last call of ``train_dataloader``.
@@ -47,18 +49,12 @@ class Record:
             "lists": self.lists(),
             "loading": self.loading,
             "validation_loaded_at": self._loops.validation_loaded_at,
-            "settings": self.settings(),
+            "settings": self.settings.as_started,
+            "adjusted": self.settings.adjusted(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.saved = state
-
-    def settings(self) -> dict[str, Any]:
-        names = ("limit_train_batches", "val_check_interval", "check_val_every_n_epoch")
-        names += ("gradient_clip_val", "precision")  # type: ignore[assignment]
-        if not any(is_a(c, "GradientAccumulationScheduler") for c in self._trainer.callbacks):
-            names += ("accumulate_grad_batches",)  # type: ignore[assignment]
-        return {name: str(getattr(self._trainer, name, "timed")) for name in names}
 
     def lists(self) -> dict[str, int]:
         """The lengths of the module's lists, in which it may collect an epoch's outputs."""
@@ -124,6 +120,7 @@ class Record:
         self._loops.call_load_hooks(checkpoint | self._hparams())
         if not marked:
             self._loops.set_logged(saved["logged"])
+            self.settings.apply(saved["adjusted"])
             trainer.should_stop = saved["should_stop"]
 
 

@@ -246,7 +246,21 @@ class Slow(L.Callback):
         trainer._last_val_time -= 7200 * (trainer.global_step == 10)
 
 
+class Tuning(L.Callback):
+    """Changes the trainer's settings: once, step by step, and for the loader that is built next."""
+
+    def on_train_epoch_start(self, trainer, _):
+        trainer.accumulate_grad_batches += 1
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.fit_loop.total_batch_idx == 2:
+            trainer.gradient_clip_val, trainer.gradient_clip_algorithm = 0.01, "value"
+            trainer.val_check_batch = 2
+        trainer.limit_train_batches = 0.9 - trainer.current_epoch / 8
+
+
 CALLBACKS = {
+    "tuning": Tuning,
     "enough": Enough,
     "slow": Slow,
     "spikes": lambda: SpikeDetection(warmup=100),

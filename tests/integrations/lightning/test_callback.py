@@ -18,7 +18,7 @@ from lightning.pytorch.tuner import Tuner
 import safeckpt
 from safeckpt.integrations.lightning import SafeCheckpoint, load_from_checkpoint
 from safeckpt.integrations.pl import limits, private
-from tests.integrations.lightning.jobs import DATA, Regressor, outcome, trainer_for
+from tests.integrations.lightning.jobs import DATA, Regressor, Tuning, outcome, trainer_for
 from tests.test_docs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -72,6 +72,27 @@ def test_a_second_fit_of_one_trainer_forgets_the_validation_that_broke_off(tmp_p
         trainer.fit(*arguments)
     trainer.fit(*arguments)
     assert trainer.logger.rows == whole
+
+
+def test_a_second_fit_and_a_third_trainer_go_on_with_what_hooks_have_set(tmp_path):
+    def build(name, *more):
+        safe = SafeCheckpoint(tmp_path / name, save_on_error=True)
+        return trainer_for(tmp_path, safe, Tuning(), *more)
+
+    def fit(trainer):
+        torch.manual_seed(0)
+        trainer.fit(Regressor(), DATA["plain"]())
+        return outcome(trainer)["weights"]
+
+    def crash(trainer, *_):
+        if left and trainer.fit_loop.total_batch_idx == left[0]:
+            raise MemoryError(left.pop(0))
+
+    left, crashing = [4, 10], build("run", LambdaCallback(on_train_batch_start=crash))
+    for _ in range(2):
+        with pytest.raises(MemoryError):
+            fit(crashing)
+    assert fit(build("run")) == fit(build("whole"))
 
 
 def crash_at(step):

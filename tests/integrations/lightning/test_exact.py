@@ -31,6 +31,10 @@ CASES = {
     "averaged weights": ({**VAL, "more": ["average"]}, [4, 14]),
     "unfreezing and more accumulation": ({"more": ["unfreeze", "accumulate"]}, [7, 11, 18]),
     "hooks that draw and count": ({"module": "Restless"}, [3, 7, 9]),
+    "hooks that change the trainer": (
+        {**VAL, "more": ["tuning"], "reload_dataloaders_every_n_epochs": 2, "max_epochs": 4},
+        [5, 7, 12, 18],
+    ),
     "a GAN": ({"module": "Gan"}, [3, 7]),
     "reloaded loaders": (
         {"data": "growing", "reload_dataloaders_every_n_epochs": 2, "max_epochs": 5},
