@@ -1,6 +1,8 @@
 """Torch's arguments mean what they mean in torch."""
 
 import copy
+import gc
+import multiprocessing
 import os
 import pickle
 
@@ -8,7 +10,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from safeckpt import DataLoader
+from safeckpt import CheckpointManager, DataLoader
 from tests.data import samples
 from tests.data.samples import ids, read
 
@@ -118,6 +120,18 @@ def test_a_samples_error_reaches_the_loop_which_may_go_on(workers):
     assert (next(batches).item(), loader.position) == (2, 3)
     del batches
     assert (loader.epoch, loader.position) == (1, 0)
+
+
+def test_the_workers_of_a_dropped_run_are_told_to_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(data._utils.worker, "MP_STATUS_CHECK_INTERVAL", 60)  # or they look anyway
+    loader = DataLoader(samples.Restarting(), num_workers=1, persistent_workers=True)
+    manager, others = CheckpointManager(tmp_path, loader=loader), multiprocessing.active_children()
+    read(loader)
+    (worker,) = set(multiprocessing.active_children()) - set(others)
+    worker.terminate = worker.kill  # torch's last resort, which would give status 0 too
+    del loader, manager
+    gc.collect()
+    assert worker.exitcode == 0
 
 
 class Offset(data.Dataset):

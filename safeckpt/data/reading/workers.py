@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from safeckpt.data.reading.changes import Watch
 from safeckpt.data.seeds.threads import LoopThread
 from safeckpt.signals.workers import shield_worker, starting_workers
+from safeckpt.torch_private.workers import keep_queues_open
 
 
 class Reader(Dataset[Any]):
@@ -70,7 +71,9 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
     if not loader.num_workers:
         return iter(loader)
     with starting_workers():
-        return iter(loader)
+        iterator = iter(loader)
+    keep_queues_open(iterator)
+    return iterator
 
 
 class _Driver(DataLoader[Any]):
