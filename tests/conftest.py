@@ -1,5 +1,6 @@
 """Settings for every test: cloud clients stay on loopback, and only CUDA tests may be skipped."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -8,10 +9,15 @@ import pytest
 from tests import loopback  # noqa: F401
 
 # Child processes import the test helpers, and compute with as many threads as their parent.
-os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+_HERE = Path(__file__).parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(_HERE.parent), str(_HERE / "site")])
 os.environ["OMP_NUM_THREADS"] = "1"
 
 collect_ignore = ["gpus"]  # those need a run of their own, which names the folder
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection walks all the libraries, here or in a fork
 
 
 def pytest_runtest_setup(item):

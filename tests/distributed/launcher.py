@@ -3,7 +3,9 @@
 Importing torch takes seconds, so one server does it and forks the ranks.
 """
 
+import atexit
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -105,6 +107,7 @@ def serve():
                 children.append(pid)
                 continue
             if whole_exit:
+                atexit.unregister(gc.freeze)
                 return _be_rank(home, rank, size, function, args, kwargs)
             status = 0
             try:

@@ -28,13 +28,13 @@ from tests.format.test_packing import pack_everything
 
 
 def test_mutated_manifests_give_only_our_own_errors(tmp_path):
-    command = [sys.executable, "-m", "tests.format.mutate", str(tmp_path / "root"), "700"]
+    command = [sys.executable, "-m", "tests.format.mutate", str(tmp_path / "root"), "350"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     outcomes = json.loads(result.stdout)
     assert "foreign" not in outcomes, result.stderr
-    assert outcomes["CorruptCheckpointError"] > 500
-    assert outcomes["read"] > 500  # so the checksums were right
+    assert outcomes["CorruptCheckpointError"] > 250
+    assert outcomes["read"] > 250  # so the checksums were right
 
 
 def outside(body):

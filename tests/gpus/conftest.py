@@ -13,7 +13,8 @@ from tests.gpus.pretend import build
 if build.is_wanted():
     import tests.gpus.pretend.bindings  # noqa: F401
 
-    os.environ["PYTHONPATH"] += os.pathsep + str(Path(__file__).with_name("site"))
+    site = Path(__file__).with_name("site")
+    os.environ["PYTHONPATH"] = f"{site}{os.pathsep}{os.environ['PYTHONPATH']}"
 
 from tests.distributed.conftest import launcher, run  # noqa: F401
 from tests.state.conftest import manager, seeded  # noqa: F401

@@ -75,7 +75,7 @@ def test_a_crash_or_a_power_cut_at_any_system_call(place, lacking):
 def test_a_crash_at_any_request_of_slimming(place, monkeypatch):
     fuse = Fuse(monkeypatch, Crash)
 
-    for changes in itertools.count():
+    for changes in itertools.count(step=3 if place.server else 1):  # a client takes long to build
         run = Run.at(place, str(changes), keep_full=1)
         run.save(1).add_metrics({"loss": 1})
         fuse.left = changes

@@ -48,7 +48,7 @@ def test_a_mistyped_bucket_is_an_error_and_is_not_created(place):
 
 
 @on_servers
-def test_bad_credentials_are_an_error_that_does_not_show_them(place, proxy, caplog):
+def test_bad_credentials_are_an_error_that_does_not_show_them(place, proxy, caplog, quick_retries):
     caplog.set_level(logging.INFO)
     caplog.set_level(logging.DEBUG, "safeckpt")
     if place.kind in S3:
