@@ -46,8 +46,7 @@ def choose(
     progress: bool | None = None,
 ) -> Chosen | None:
     """The checkpoint that ``restore()`` would take, or None on a first run. It is collective."""
-    near, far = arguments.roots(root, mirror, storage_options)
-    catalog = BothSides(Catalog(near), Catalog(far)) if far else Catalog(near)
+    catalog = _catalog(root, mirror, storage_options)
     with contextlib.closing(join(process_group)) as group:
 
         def read(stored: Stored) -> None:
@@ -56,6 +55,21 @@ def choose(
 
         found = read_first_sound(group, catalog, "latest", None, read)
     return found and Chosen(catalog, found[0], group.rank)
+
+
+def latest_step(
+    root: Location, *, mirror: "Location | None", storage_options: Options, process_group: Any
+) -> int | None:
+    """From the listing alone, so that checkpoint may yet prove damaged. It is collective."""
+    catalog = _catalog(root, mirror, storage_options)
+    with contextlib.closing(join(process_group)) as group:
+        names = group.from_first("restore()", lambda: catalog.survey()[0][-1:])
+    return names[0].step if names else None
+
+
+def _catalog(root: Location, mirror: "Location | None", storage_options: Options) -> Catalog:
+    near, far = arguments.roots(root, mirror, storage_options)
+    return BothSides(Catalog(near), Catalog(far)) if far else Catalog(near)
 
 
 def _blocks(stored: Stored, group: Group) -> dict[str, shards.Box]:

@@ -28,3 +28,11 @@ def of_lists(top: Mapping[str, int], saved: Mapping[str, int], now: Mapping[str,
                 "earlier batches, or fail if none is left. Store it in on_save_checkpoint and "
                 "on_load_checkpoint, or add up with self.log(..., on_epoch=True) or torchmetrics."
             )
+
+
+def of_metrics(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if lost := sorted(saved.keys() - now.keys()):
+        warn(
+            f"The saved run had the metric {lost[0]}, and this one has not made it yet. What the "
+            "epoch's end computes from it will lack the earlier batches. Build it in __init__."
+        )

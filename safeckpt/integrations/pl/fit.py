@@ -20,9 +20,11 @@ from safeckpt.integrations.patching import replaced
 from safeckpt.integrations.pl import changes
 from safeckpt.integrations.pl.feed import Dormant, Feed, converted, has_own_streams
 from safeckpt.integrations.pl.limits import is_a
+from safeckpt.integrations.pl.metrics import metrics_of
 from safeckpt.integrations.pl.private import Loops
 from safeckpt.integrations.pl.rates import Rates
 from safeckpt.integrations.pl.record import Record
+from safeckpt.integrations.pl.settings import OF_TRAINING, OF_VALIDATION
 from safeckpt.manager import (
     CheckpointManager,
     forgo_last_save,
@@ -76,7 +78,7 @@ class Fit:
         if loops.wants_loaders:
             state = trainer.datamodule and copied(trainer.datamodule.state_dict())
             loading = {"epoch": trainer.current_epoch, "data": state, "rng": rng.get_global_state()}
-            loading["adjusted"] = self._record.settings.adjusted()
+            loading["settings"] = self._record.settings.now(OF_TRAINING)
             self._record.loading, process = loading, trainer.strategy.process_dataloader
             loops.forget_stock_positions()
             with replaced(trainer.strategy, "process_dataloader", lambda x: Dormant(process(x))):
@@ -90,7 +92,7 @@ class Fit:
 
     def _start(self, stock: Callable[[], None]) -> None:
         stock()
-        trainer, record, stock_step = self._trainer, self._record, self._trainer.global_step
+        trainer, record = self._trainer, self._record
         self._optimizers = self._registered()
         self._loops.note_metrics()
         record.settings.note_start()
@@ -105,11 +107,6 @@ class Fit:
         self._block.enter_context(manager)
         checkpoint = manager.restore(**self._restoring)
         if checkpoint and record.saved:
-            if stock_step > checkpoint.step:
-                warn(
-                    f"ckpt_path is at step {stock_step}, ahead of {checkpoint.path}, from which "
-                    "the run resumes. To take it over, give SafeCheckpoint another root."
-                )
             self._resume(record.saved, checkpoint.path)
         manager.global_step = trainer.global_step
 
@@ -163,9 +160,9 @@ class Fit:
 
     def _reload(self, saved: dict[str, Any]) -> None:
         """Have the script build the loaders that the saved run had, from what it had then."""
-        trainer, loops, loading = self._trainer, self._loops, saved["loading"]
-        had_other_settings = self._record.settings.apply(loading.get("adjusted", {}))
-        if had_other_settings or loading.get("epoch") or loading.get("data") or trainer.ckpt_path:
+        trainer, loops, record, loading = self._trainer, self._loops, self._record, saved["loading"]
+        had_other_settings = record.settings.apply(loading.get("settings", {}))
+        if had_other_settings or loading.get("epoch") or loading.get("data"):
             if loading.get("data") and trainer.datamodule:
                 trainer.datamodule.load_state_dict(copied(loading["data"]))
             if loading:
@@ -173,11 +170,12 @@ class Fit:
             loops.drop_loaders()
             with loops.in_epoch(loading.get("epoch", 0)):
                 loops.fit.setup_data()
-        self._record.settings.apply(saved["adjusted"])
-        if saved["validation_loaded_at"] > 0 or (loading.get("data") and trainer.enable_validation):
-            with loops.in_epoch(int(max(saved["validation_loaded_at"], 0))):
+        record.loading, epoch = loading, saved["validation_loaded_at"]
+        record.settings.apply(saved["adjusted"] | saved["validation_settings"])
+        has_other_limit = epoch == 0 and saved["adjusted"].keys() & set(OF_VALIDATION)
+        if epoch > 0 or has_other_limit or (loading.get("data") and trainer.enable_validation):
+            with loops.in_epoch(int(max(epoch, 0))):
                 loops.reload_validation()
-        self._record.loading = loading
 
     def _begin_epoch(self, stock: Callable[[], None]) -> None:
         self._loops.fit.setup_data()
@@ -201,23 +199,24 @@ class Fit:
                 record.apply(saved)
                 self._feed.seek()
             changes.of_lists(saved["top"]["lists"], saved["lists"], record.lists())
+            changes.of_metrics(saved["logged"]["metrics"], metrics_of(self._trainer))
         pending = record.saved and record.saved["pending"]
         record.saved, done = None, self._loops.epoch.batch_progress.current.ready
-        if pending and self._loops.has_read_the_epoch:
-            self._feed.saved = None
-        else:
-            with rng.preserved() if done else contextlib.nullcontext():
-                fetched = self._feed.begin(fetcher, self._trainer.current_epoch, done)
-            with self._loops.without_iterating():
-                stock(fetcher)
-            if fetched is not None:
-                fetcher.fetched = fetched
+        with rng.preserved() if done else contextlib.nullcontext():
+            fetched = self._feed.begin(fetcher, self._trainer.current_epoch, done)
+        with self._loops.without_iterating():
+            stock(fetcher)
+        if fetched is not None:
+            fetcher.fetched = fetched
         if pending and pending["validates"]:
             self._loops.validate_now(fetcher)
 
     def _setup_validation(self, stock: Callable[[], None]) -> None:
+        before = self._loops.combined_for_validation
         with rng.preserved():  # a resumed run comes to it at another time
             stock()
+        if self._loops.combined_for_validation is not before:
+            self._record.validation_settings = self._record.settings.now(OF_VALIDATION)
 
     def _begin_validation(self, stock: Callable[[], None]) -> None:
         combined = self._loops.combined_for_validation

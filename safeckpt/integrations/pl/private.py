@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from safeckpt.errors import UnsupportedTypeError
-from safeckpt.imported import imported_types
 from safeckpt.integrations.patching import replaced
 from safeckpt.integrations.pl.limits import INSTALL, is_a, package_of
+from safeckpt.integrations.pl.metrics import fit_trackers, metrics_of, tracker_lengths
 from safeckpt.state.copies import copied, same
 from safeckpt.torch_private.probe import missing
 
@@ -29,6 +29,7 @@ MEMBERS = (
     *(f"fit_loop.epoch_loop.val_loop.{name}" for name in ("_combined_loader", "setup_data")),
     *(f"fit_loop.epoch_loop.val_loop._{name}" for name in ("last_val_dl_reload_epoch", "results")),
     "_signal_connector._original_handlers",
+    *(f"_checkpoint_connector.{name}" for name in ("resume_start", "_loaded_checkpoint")),
     *(f"_logger_connector._{name}" for name in ("first_loop_iter", "current_fx")),
     *(f"_logger_connector._{name}_metrics" for name in ("callback", "logged", "progress_bar")),
 )
@@ -39,13 +40,34 @@ _HOW_LOGGED = (
 )
 
 
+def check_members(trainer: Any) -> None:
+    if absent := missing(trainer, *MEMBERS):
+        raise UnsupportedTypeError(
+            f"Lightning {package_of(trainer).__version__} has no {absent}, which an exact "
+            f"resume needs. {INSTALL}"
+        )
+
+
+@contextlib.contextmanager
+def screening_files(trainer: Any, is_wanted: Callable[[Any, Any], bool]) -> Iterator[None]:
+    """Lightning reads ``ckpt_path`` as ever, and goes on as without it unless it is wanted."""
+    connector = trainer._checkpoint_connector
+    stock = connector.resume_start
+
+    def read(path: Any = None, *args: Any, **kwargs: Any) -> None:
+        stock(path, *args, **kwargs)
+        if path and not is_wanted(path, connector._loaded_checkpoint):
+            connector._loaded_checkpoint = {}
+            stock(None)
+        undo.close()  # later calls are the tuner's, or the script's own
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(replaced(connector, "resume_start", read))
+        yield
+
+
 class Loops:
     def __init__(self, trainer: Any) -> None:
-        if absent := missing(trainer, *MEMBERS):
-            raise UnsupportedTypeError(
-                f"Lightning {package_of(trainer).__version__} has no {absent}, which an exact "
-                f"resume needs. {INSTALL}"
-            )
         self._trainer, self.fit = trainer, trainer.fit_loop
         self.epoch, self.validation = self.fit.epoch_loop, self.fit.epoch_loop.val_loop
         self._call = import_module(f"{package_of(trainer).__name__}.trainer.call")
@@ -141,7 +163,9 @@ class Loops:
 
     def note_metrics(self) -> None:
         """At the start. An attribute that differs later is state, and not a setting."""
-        self._as_started = {name: copied(_plain(each)) for name, each in self._metrics().items()}
+        self._as_started = {
+            name: copied(_plain(each)) for name, each in metrics_of(self._trainer).items()
+        }
 
     def _state_of(self, name: str, metric: Any) -> dict[str, Any]:
         then = self._as_started.get(name, {})
@@ -153,11 +177,15 @@ class Loops:
         return {
             "last": {name: getattr(connector, name) for name in _LOGGED},
             "sums": [_sum(each) for each in results if not each.has_reset],
-            "metrics": {name: self._state_of(name, x) for name, x in self._metrics().items()},
+            "trackers": tracker_lengths(self._trainer),
+            "metrics": {
+                name: self._state_of(name, x) for name, x in metrics_of(self._trainer).items()
+            },
         }
 
     def set_logged(self, saved: dict[str, Any]) -> None:
-        metrics, results = self._metrics(), self.epoch._results
+        fit_trackers(self._trainer, saved["trackers"])
+        metrics, results = metrics_of(self._trainer), self.epoch._results
         for name in metrics.keys() & saved["metrics"].keys():
             # Copies, since the metrics of a collection share their states until they update.
             for key, value in {**copied(saved["metrics"][name]), "_computed": None}.items():
@@ -174,14 +202,6 @@ class Loops:
                 vars(list(results.values())[-1]).update(state, _forward_cache=each["cache"])
         for name, value in saved["last"].items():
             setattr(self._trainer._logger_connector, name, value)
-
-    def _metrics(self) -> dict[str, Any]:
-        modules = dict(self._trainer.lightning_module.named_modules())
-        for each in modules.values():
-            if isinstance(each, imported_types("torchmetrics", "MetricCollection")):
-                each.values(copy_state=False)  # type: ignore[attr-defined]  # shares their states
-        kind = imported_types("torchmetrics", "Metric")
-        return {name: each for name, each in modules.items() if isinstance(each, kind)}
 
 
 def _plain(metric: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from safeckpt.format.encode import StateEncoder
 from safeckpt.integrations.pl import private
 from safeckpt.integrations.pl.limits import is_a, package_of
 from safeckpt.integrations.pl.retyping import strip_types
-from safeckpt.integrations.pl.settings import Settings
+from safeckpt.integrations.pl.settings import OF_VALIDATION, Settings
 from safeckpt.state.copies import copied, is_small
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.modules.fit import place
@@ -25,6 +25,8 @@ class Record:
         self.top: dict[str, Any] | None = None
         #: The same for the last call of ``train_dataloader``.
         self.loading: dict[str, Any] = {}
+        #: The settings that the validation loaders were built under, as for the sanity check.
+        self.validation_settings = self.settings.now(OF_VALIDATION)
         #: In a rescue: whether the last batch still ``validates``, and ``has_new_score``.
         self.pending: dict[str, bool] | None = None
         #: What was restored. The ``Fit`` applies it, once the weights are in place.
@@ -49,6 +51,7 @@ class Record:
             "lists": self.lists(),
             "loading": self.loading,
             "validation_loaded_at": self._loops.validation_loaded_at,
+            "validation_settings": self.validation_settings,
             "settings": self.settings.as_started,
             "adjusted": self.settings.adjusted(),
         }

@@ -1,57 +1,69 @@
-"""The trainer's arguments that shape a run. One that a hook changes in training is state."""
+"""The trainer's settings that shape a run. One that a hook changes in training is state."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from safeckpt.errors import bullets, warn
 
-_ARGUMENTS = (
+#: Those that take effect as the loaders are built.
+OF_TRAINING, OF_VALIDATION = ("limit_train_batches", "val_check_interval"), ("limit_val_batches",)
+#: A script that changes one of these between two jobs is warned.
+_COMPARED = (
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision"),
-    *("limit_train_batches", "limit_val_batches", "val_check_interval", "check_val_every_n_epoch"),
+    *(*OF_TRAINING, *OF_VALIDATION, "check_val_every_n_epoch"),
 )
-#: Lightning works the last one out from the loader's length.
-_NAMES = (*_ARGUMENTS, "val_check_batch")
+_NAMES = (
+    *(*_COMPARED, "val_check_batch", "reload_dataloaders_every_n_epochs", "log_every_n_steps"),
+    *("fit_loop.min_epochs", "fit_loop.max_epochs"),
+    *("fit_loop.epoch_loop.min_steps", "fit_loop.epoch_loop.max_steps"),
+)
 
 
 class Settings:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.as_started: dict[str, Any] = {}
-        #: Those that the script gives otherwise than it did. They hold, whatever a hook had set.
-        self._new: set[str] = set()
 
-    def _now(self) -> dict[str, Any]:
-        found = {name: getattr(self._trainer, name, "timed") for name in _NAMES}
+    def _slot(self, name: str) -> tuple[Any, str]:
+        *path, last = name.split(".")
+        return functools.reduce(getattr, path, self._trainer), last
+
+    def now(self, names: tuple[str, ...] = _NAMES) -> dict[str, Any]:
+        found = {name: getattr(*self._slot(name), "timed") for name in names}
         return {name: getattr(value, "value", value) for name, value in found.items()}
 
     def note_start(self) -> None:
-        self.as_started = self._now()
+        self.as_started = self.now()
 
     def adjusted(self) -> dict[str, Any]:
-        return _differing(self._now(), self.as_started)
+        return _differing(self.now(), self.as_started)
 
     def compare(self, saved: Mapping[str, Any], where: str, *, is_meant: bool) -> None:
-        # A trainer that fits again starts with what its hooks have left.
+        """What the script now gives otherwise holds, so ``saved`` loses a hook's value of it."""
         then = saved["settings"]
+        # A trainer that fits again starts with what its hooks have left.
         new = _differing(_differing(self.as_started, then), then | saved["adjusted"])
-        self.as_started, self._new = then | new, set(new)
-        lines = [f"{k}: {then[k]} in the checkpoint, {new[k]} now" for k in _ARGUMENTS if k in new]
+        self.as_started = then | new
+        earlier = (saved["top"] or {}).get("adjusted", {}), saved["loading"].get("settings", {})
+        for values in (*earlier, saved["adjusted"], saved["validation_settings"]):
+            for name in new:
+                values.pop(name, None)
+        lines = [f"{k}: {then[k]} in the checkpoint, {new[k]} now" for k in _COMPARED if k in new]
         if lines and not is_meant:
             warn(
                 f"{where} was saved with other training arguments:\n{bullets(lines)}\nThe run "
                 "goes on from there with the new ones. For a new run, choose another root."
             )
 
-    def apply(self, adjusted: Mapping[str, Any]) -> bool:
-        """Whether that has changed one."""
-        wanted = _differing({**self.as_started, **adjusted}, self._now())
-        for name in (names := wanted.keys() - self._new):
-            setattr(self._trainer, name, wanted[name])
-        return bool(names)
+    def apply(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """These, and the rest as they started. Returns those that it had to set."""
+        changed = _differing({**self.as_started, **values}, self.now())
+        for name, value in changed.items():
+            setattr(*self._slot(name), value)
+        return changed
 
 
 def _differing(these: Mapping[str, Any], those: Mapping[str, Any]) -> dict[str, Any]:
     """As text, since a limit of 1 is one batch, and one of 1.0 is all."""
-    return {
-        name: value for name, value in these.items() if str(value) != str(those.get(name, value))
-    }
+    return {key: value for key, value in these.items() if str(value) != str(those.get(key, value))}

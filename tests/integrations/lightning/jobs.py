@@ -165,9 +165,19 @@ class Curious(Regressor):
         super().__init__()
         self.recent = torchmetrics.aggregation.RunningMean(window=5)
         self.extremes = torchmetrics.MinMaxMetric(torchmetrics.MeanMetric())
+        self.tracker = torchmetrics.MetricTracker(torchmetrics.MeanMetric(), maximize=False)
+        self.loose = {"sum": torchmetrics.SumMetric()}
+
+    def on_train_epoch_start(self):
+        self.tracker.increment()
+
+    def on_train_epoch_end(self):
+        self.log_dict({"all": self.tracker.compute_all().sum(), "sum": self.loose["sum"].compute()})
+        self.net(next(iter(self.trainer.train_dataloader))[0])
 
     def on_train_batch_end(self, outputs, *_):
         self.recent.update(outputs["loss"]), self.extremes.update(outputs["loss"])
+        self.tracker.update(outputs["loss"]), self.loose["sum"].update(outputs["loss"])
         self.log_dict({"recent": self.recent.compute(), **self.extremes.compute()})
         if self.global_step % 2:
             self.net(next(iter(self.trainer.train_dataloader))[0])  # which moves batch norm
@@ -249,13 +259,18 @@ class Slow(L.Callback):
 class Tuning(L.Callback):
     """Changes the trainer's settings: once, step by step, and for the loader that is built next."""
 
+    def on_train_start(self, trainer, _):
+        trainer.limit_train_batches = 5
+
     def on_train_epoch_start(self, trainer, _):
         trainer.accumulate_grad_batches += 1
+        trainer.limit_val_batches = 2 + trainer.current_epoch
 
     def on_train_batch_end(self, trainer, *_):
         if trainer.fit_loop.total_batch_idx == 2:
             trainer.gradient_clip_val, trainer.gradient_clip_algorithm = 0.01, "value"
             trainer.val_check_batch = 2
+            trainer.fit_loop.max_epochs += 1
         trainer.limit_train_batches = 0.9 - trainer.current_epoch / 8
 
 

@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
+from torchmetrics import MeanMetric
 
 import safeckpt
 from safeckpt.integrations.lightning import SafeCheckpoint, load_from_checkpoint
@@ -51,7 +52,8 @@ def test_a_stock_file_is_taken_over_and_the_argument_can_stay(tmp_path, every):
     whole = outcome(steady(tmp_path, files, enable_checkpointing=True))["weights"]
     file = tmp_path / f"step={every.get('every_n_train_steps', 7)}.ckpt"
     crash = crash_at(16)
-    with pytest.raises(ZeroDivisionError):
+    warns = pytest.warns(safeckpt.CheckpointWarning, match="this one resume is not exact")
+    with warns, pytest.raises(ZeroDivisionError):
         steady(tmp_path, SafeCheckpoint(tmp_path / "run", save_every=1), crash, resume=file)
     last = steady(tmp_path, SafeCheckpoint(tmp_path / "run"), resume=file)
     assert (len(last.lightning_module.seen), outcome(last)["weights"]) == (5, whole)
@@ -109,6 +111,56 @@ def test_a_script_that_resumes_from_the_last_stock_file_needs_no_change(tmp_path
         with pytest.raises(ZeroDivisionError):
             job(crash_at(step))
     assert outcome(job())["weights"] == outcome(steady(tmp_path))["weights"]
+
+
+@pytest.mark.filterwarnings("ignore:.*ckpt_path=.last", "ignore:Checkpoint directory")
+def test_a_file_that_is_ahead_of_the_root_is_not_loaded(tmp_path):
+    """At the last step, it would make Lightning skip the loop. Only another run's is warned of."""
+
+    def job(name, *more, resume="last"):
+        files = ModelCheckpoint(tmp_path, save_last=True, every_n_train_steps=7)
+        options = {"resume": resume, "enable_checkpointing": True, "max_steps": 21}
+        return steady(tmp_path, SafeCheckpoint(tmp_path / name), files, *more, **options)
+
+    at_the_end = LambdaCallback(on_validation_start=lambda t, _: 1 / (t.global_step - 21))
+    with pytest.raises(ZeroDivisionError):
+        job("run", at_the_end)
+    assert outcome(job("run")) == outcome(steady(tmp_path, SafeCheckpoint(tmp_path / "whole")))
+    steady(tmp_path, SafeCheckpoint(tmp_path / "other"), max_epochs=1)
+    with pytest.warns(safeckpt.CheckpointWarning, match="ckpt_path is at step 21, ahead of"):
+        assert len(job("other", resume=tmp_path / "last.ckpt").lightning_module.seen) == 14
+
+
+def test_a_new_argument_holds_over_a_hooks_value_in_all_later_jobs(tmp_path):
+    def shorten(trainer, _):
+        if trainer.current_epoch == 0:
+            trainer.limit_train_batches = 3
+
+    def job(limit, *more):
+        callbacks = (
+            SafeCheckpoint(tmp_path, save_every=1),
+            LambdaCallback(on_train_epoch_end=shorten),
+        )
+        options = {"limit_train_batches": limit, "reload_dataloaders_every_n_epochs": 1}
+        return steady(tmp_path, *callbacks, *more, **options)
+
+    with pytest.raises(ZeroDivisionError):
+        job(7, crash_at(8))
+    warns = pytest.warns(safeckpt.CheckpointWarning, match="7 in the checkpoint, 6 now")
+    with warns, pytest.raises(ZeroDivisionError):
+        job(6, crash_at(9))
+    assert job(6).global_step == 7 + 6 + 6
+
+
+def test_a_metric_that_is_built_in_mid_epoch_is_warned_of(tmp_path):
+    def build(trainer, module, *_):
+        module.late = MeanMetric()
+
+    callbacks = SafeCheckpoint(tmp_path, save_every=1), LambdaCallback(on_train_batch_end=build)
+    with pytest.raises(ZeroDivisionError):
+        steady(tmp_path, *callbacks, crash_at(3))
+    with pytest.warns(safeckpt.CheckpointWarning, match="had the metric late"):
+        steady(tmp_path, *callbacks)
 
 
 @pytest.mark.filterwarnings("ignore:The dirpath has changed")

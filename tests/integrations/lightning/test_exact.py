@@ -32,8 +32,12 @@ CASES = {
     "unfreezing and more accumulation": ({"more": ["unfreeze", "accumulate"]}, [7, 11, 18]),
     "hooks that draw and count": ({"module": "Restless"}, [3, 7, 9]),
     "hooks that change the trainer": (
-        {**VAL, "more": ["tuning"], "reload_dataloaders_every_n_epochs": 2, "max_epochs": 4},
+        {**VAL, "more": ["tuning"], "reload_dataloaders_every_n_epochs": 2},
         [5, 7, 12, 18],
+    ),
+    "limits that change after the loaders are built": (
+        {"data": "growing", "more": ["tuning"], "num_sanity_val_steps": 0},
+        [9],
     ),
     "a GAN": ({"module": "Gan"}, [3, 7]),
     "reloaded loaders": (
@@ -85,6 +89,7 @@ def test_a_crash_in_a_step_loses_no_finished_one(fit, tmp_path, unbroken):
             "validation in mid-epoch, and a plateau",
             "hooks that draw and count",
             "reloaded loaders",
+            "peeks, and wrapped metrics",
         ),
     ],
 )
