@@ -1,5 +1,6 @@
 """The one way to watch every manager and loader of a process from outside. The audit uses it."""
 
+import abc
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,6 +17,14 @@ AUDIT_VARIABLE = "SAFECKPT_AUDIT"
 
 #: What a location is wanted for: as a manager's root, to read from, or to write one file to.
 Use = Literal["root", "read", "write"]
+
+
+class Comparable(abc.ABC):
+    """An integration's object whose ``state_dict()`` has times and paths among its values."""
+
+    @abc.abstractmethod
+    def compared(self) -> Any:
+        """What two runs of a script must agree on."""
 
 
 class Observer:
@@ -37,7 +46,7 @@ class Observer:
     def on_restore(self, manager: "CheckpointManager", checkpoint: "Checkpoint | None") -> None:
         """As ``restore()`` returns."""
 
-    def on_step(self, manager: "CheckpointManager") -> None:
+    def on_step(self, manager: "CheckpointManager", *, has_saved: bool) -> None:
         """As ``step()`` returns."""
 
     def on_save_call(self, manager: "CheckpointManager") -> None:

@@ -259,7 +259,7 @@ class CheckpointManager:
         is_busy = engine.background.in_flight or self._outage.since is not None
         is_busy = is_busy or bool(self._rescue or self._check.steps_left)
         if hooks.observer:
-            hooks.observer.on_step(self)
+            hooks.observer.on_step(self, has_saved=bool(pulse.save_is_due or is_due))
         elif rehearsal.is_over and engine.group.size == 1 and not is_busy:
             self._phase = _Phase.ROUTINE
 

@@ -54,6 +54,7 @@ def test_the_commands_run_in_order(tmp_path):
         else:
             assert done.returncode == ("Diverged" in shown), out
         assert matches(shown, out), out
+        assert "Exact" not in out or "Not registered" not in out, out
         accuracies |= {int(s): float(a) for s, a in re.findall(r"(\d+), accuracy (.*)", out)}
 
     best = safeckpt.open_checkpoint(tmp_path / "runs/digits", "best")

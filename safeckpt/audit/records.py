@@ -25,12 +25,13 @@ class Batches(NamedTuple):
 
 
 class Site(NamedTuple):
-    """One of the script's calls of ``save()``."""
+    """One of the script's calls of ``save()``, or a ``step()`` that ``save_every`` has saved in."""
 
     line: str  # with its file
     chain: str  # a digest of the calls that have led there
-    nth: int  # of that chain
     step: int
+    is_scheduled: bool
+    changes: str = ""  # a digest of the names of what has changed by the next step, if one came
 
 
 class Moment(BaseModel):
@@ -66,7 +67,7 @@ class Status(BaseModel):
     lead: int | None = None  # the manager that reached the step to save at
     saved_at: int | None = None
     closer: int | None = None  # the manager at whose step the process stopped
-    sites: list[Site] = []  # the first save() of each kind
+    sites: list[Site] = []  # the first save of each kind
     site: Site | None = None  # the one whose save is the checkpoint, if it is not the audit's
 
     @property
@@ -78,7 +79,7 @@ class Plan(BaseModel):
     version: str = __version__
     at: int | None = None
     steps: int | None = None
-    #: Take the checkpoint from the script's own save, if that comes by ``at``.
+    #: Take the checkpoint from the script's own save of this kind, if one comes by ``at``.
     site: Site | None = None
     #: After its first step, a resume gets the first run's registered state and these variables.
     put_back: list[str] | None = None
@@ -121,6 +122,9 @@ class Folder:
     def append(self, moment: Moment) -> None:
         with open(self.path / f"{os.getpid()}.moments", "a", encoding="utf-8") as file:
             file.write(moment.model_dump_json() + "\n")
+
+    def forget_moments(self) -> None:
+        (self.path / f"{os.getpid()}.moments").unlink()
 
     def statuses(self) -> dict[Path, Status]:
         paths = sorted(self.path.glob("*.status"))

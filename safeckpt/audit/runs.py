@@ -23,6 +23,7 @@ from safeckpt.audit.records import Folder, Plan, Recording, Site, copy_root
 from safeckpt.storage.root import Name
 
 _FURTHER = 10  # times as many steps, for a schedule that has had no effect yet
+_PATIENCE = 3  # times as many steps, for a save by the clock to come again
 
 
 def audit(
@@ -36,7 +37,7 @@ def audit(
 
 
 def _each_save(runs: "_Runs", at: int | None, steps: int | None) -> Verdict:
-    """The audit's own checkpoint, then each ``save()`` of the script, then the one at its end."""
+    """The audit's own checkpoint, then each kind of the script's, then the one at its end."""
     first = runs.first(at, steps)
     status, ended = first[min(first)].status, runs.as_it_ended(first)
     verdict = runs.diagnose(first)
@@ -46,8 +47,8 @@ def _each_save(runs: "_Runs", at: int | None, steps: int | None) -> Verdict:
 
     def others() -> Iterator[tuple[str, Run]]:
         for site in (each for each in status.sites if each != status.site):
-            if run := runs.first_at(site, verdict.last_step, steps):
-                yield _named(site), run
+            if run := runs.first_at(site, _PATIENCE * verdict.last_step, steps):
+                yield _named(run[min(run)].status.site), run
             else:
                 verdict.notes.setdefault("missed", []).append(_named(site))
         if ended:
@@ -58,7 +59,9 @@ def _each_save(runs: "_Runs", at: int | None, steps: int | None) -> Verdict:
         verdict.saves.append(name)
         if (other := runs.diagnose(run)).difference:
             other.saves = verdict.saves
-            if run is not ended and other.cause != "unregistered":  # as step()'s has shown
+            site = run[min(run)].status.site
+            is_own = run is not ended and site and not site.is_scheduled
+            if is_own and other.cause != "unregistered":  # as step()'s has shown
                 other.cause, other.suspects = "early-save", {name: "save"}
             return other
     if status.closer is not None and not verdict.difference:
@@ -67,6 +70,8 @@ def _each_save(runs: "_Runs", at: int | None, steps: int | None) -> Verdict:
 
 
 def _named(site: Site | None) -> str:
+    if site and site.is_scheduled:
+        return f"the scheduled save in step {site.step}"
     return f"save() at {os.path.basename(site.line)} in step {site.step}" if site else "step()"
 
 
@@ -82,9 +87,20 @@ class _Runs:
         self._resumes, self._end = 0, scratch / "end"
 
     def diagnose(self, first: Run) -> Verdict:
-        self._resumes = 0
-        resume, put_back = partial(self._resume, first), partial(self._put_back, first)
-        return diagnose(first, resume, put_back, hashes_vary=self.vary)
+        self._resumes, calls = 0, set()
+
+        def resume(alike: bool) -> Run:
+            run = self._resume(first, alike)
+            calls.add(tuple(each.step for each in run[min(run)].moments))
+            return run
+
+        verdict = diagnose(first, resume, partial(self._put_back, first), hashes_vary=self.vary)
+        if len(calls) > 1 and not any(each.steps for each in first[min(first)].status.managers):
+            raise self._failure(
+                "The script never calls step(), and saves at other steps in each run, as by the "
+                "clock. That leaves nothing to compare. Call ckpt.step() after each step."
+            )
+        return verdict
 
     def first(self, at: int | None, steps: int | None) -> Run:
         self._say("running the script from its start")
@@ -113,7 +129,7 @@ class _Runs:
         )
 
     def first_at(self, site: Site, until: int, steps: int | None) -> Run | None:
-        self._say(f"running the script again, up to its {_named(site)}")
+        self._say(f"running the script again, up to {_named(site)}")
         plan = Plan(at=until, steps=steps, site=site)
         run = self._run("The script", plan, self._hash_seed)
         return run if run and all(each.status.lead is not None for each in run.values()) else None

@@ -2,7 +2,7 @@
 
 Runs COMMAND unchanged, with its managers pointed at a scratch root. The first run saves at step K
 and goes on for N steps. A new process resumes from K, and every step is compared. The same is
-done for each save() that the script has called by then, and for its last save if it has ended.
+done for each kind of save that the script has made by then, and for its last if it has ended.
 """
 
 import argparse

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +13,6 @@ import safeckpt
 from safeckpt.cli import main
 from tests.audit.scripts import loops
 from tests.audit.support import SCRIPTS, files_under, python
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
@@ -40,12 +37,6 @@ def test_a_planted_fault_is_named_with_its_cause(audit, root, script, kind, name
     found = result["difference"]
     assert (found["step"], found["rank"], found["kind"], found["name"]) == (16, 0, kind, name)
     assert suspect in result["suspects"] if suspect else not result["suspects"]
-
-
-def test_the_example_is_exact(audit, root):
-    result = audit(sys.executable, EXAMPLES / "train_digits.py", root)
-    assert (result["result"], result["saves"][0]) == ("exact", "step()"), result
-    assert [note for note in result["notes"] if "was tested" not in note] == []
 
 
 def test_what_is_lost_and_never_feeds_back_is_a_note(audit, root):

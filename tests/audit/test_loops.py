@@ -536,6 +536,56 @@ def test_each_kind_of_a_lines_saves_is_resumed_from(audit, script, step):
     assert (verdict.cause, verdict.saved_at, len(verdict.saves)) == ("early-save", step, 3)
 
 
+def validates_after_step():
+    model, loader = parts(800)
+    ckpt = CheckpointManager(ROOT, model=model, loader=loader, save_every=10)
+    ckpt.restore()
+    for (x,) in loader:
+        learn(model, x)
+        ckpt.step()
+        if ckpt.global_step % 10 == 0:
+            with torch.no_grad():
+                list(torch.utils.data.DataLoader(data()))  # which draws a seed
+
+
+def test_a_scheduled_save_is_resumed_from(audit):
+    verdict = audit(validates_after_step)
+    assert (verdict.cause, verdict.saves[-1]) == ("random", "the scheduled save in step 10")
+
+
+def test_a_kind_of_save_by_the_clock_is_waited_for(audit):
+    """Only a save in each fourth step is early, and later runs take longer to make one."""
+    periods = itertools.chain([2], itertools.repeat(3))
+
+    def script():
+        ckpt, period = started(), next(periods)
+        while True:
+            ckpt.step()
+            if ckpt.global_step % period == 0:
+                ckpt.save()
+            if ckpt.global_step % 4 == 0:
+                ckpt.extra["decays"] = ckpt.extra.get("decays", 0) + 1
+
+    verdict = audit(script, at=1)
+    assert (verdict.cause, verdict.saved_at) == ("early-save", 12)
+    assert verdict.saves[-1].endswith("in step 12")
+
+
+def test_a_script_that_only_saves_and_by_the_clock_is_told_to_call_step(audit):
+    periods = itertools.count(2)
+
+    def script():
+        model, period = parts()[0], next(periods)
+        ckpt = started(model=model)
+        for step in itertools.count(ckpt.global_step + 1):
+            learn(model, torch.randn(4, 3))
+            if step % period == 0:
+                ckpt.save(step)
+
+    with pytest.raises(runs.CannotAudit, match="saves at other steps in each run"):
+        audit(script)
+
+
 def test_saves_that_are_alike_are_resumed_from_once(audit):
     assert len(audit(saves_beside_its_steps).saves) == 3
 

@@ -10,6 +10,7 @@ import operator
 import os
 import sys
 import sysconfig
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, SimpleNamespace
@@ -57,8 +58,15 @@ class _Node(NamedTuple):
 
 def variables(frame: FrameType, registries: Iterable[Registry]) -> dict[str, Variable]:
     """``frame`` is the one that called the manager."""
-    walk = _Walk(registries, _package(frame.f_globals.get("__name__")))
-    queue, later = deque(walk.variables(frame)), deque(walk.modules)
+    frames = [each for each, _ in traceback.walk_stack(frame)][::-1]
+    names = [each.f_globals.get("__name__", "") for each in frames]
+    # The caller may be the user's installed package, or a framework, whose `self` holds callbacks.
+    is_framework = any(name.startswith("safeckpt.integrations.") for name in names)
+    walk = _Walk(registries, None if is_framework else _package(names[-1]))
+    queue, later = deque(walk.variables(frames)), deque(walk.modules)
+    if is_framework:
+        owners = (each for each in frames if "self" in each.f_code.co_varnames)
+        later += (_Node("self", _where(f), _locals(f).get("self"), id, 0, True) for f in owners)
     for _ in range(2 * _MOST_NODES):
         if not (queue or later):
             break
@@ -70,7 +78,7 @@ def variables(frame: FrameType, registries: Iterable[Registry]) -> dict[str, Var
 
 
 class _Walk:
-    def __init__(self, registries: Iterable[Registry], package: str) -> None:
+    def __init__(self, registries: Iterable[Registry], package: str | None) -> None:
         self.found: dict[str, Variable] = {}
         self._package = package
         self._seen: dict[int, Any] = {}  # holds them, so that no id is used twice
@@ -83,18 +91,13 @@ class _Walk:
         self._registered = {id(each.target) for each in adapters} | set(map(id, tensors))
         self._memory = set(map(_address, tensors)) - {0}
 
-    def variables(self, frame: FrameType | None) -> Iterator[_Node]:
-        frames: list[FrameType] = []
-        while frame is not None:
-            if self._is_users(frame.f_globals.get("__name__")):
-                frames.insert(0, frame)
-            frame = frame.f_back
+    def variables(self, frames: list[FrameType]) -> Iterator[_Node]:
         scopes: dict[int, tuple[str, dict[str, Any], Callable[[str, Any], object]]] = {}
-        for each in frames:
+        for each in (f for f in frames if self._is_users(f.f_globals.get("__name__"))):
             scopes.setdefault(id(each.f_globals), ("", each.f_globals, each.f_globals.__setitem__))
             if each.f_code.co_flags & inspect.CO_OPTIMIZED:
                 assign = functools.partial(_set_local, each)
-                scopes[id(each)] = f" in {each.f_code.co_name}()", _locals(each), assign
+                scopes[id(each)] = _where(each), _locals(each), assign
         for where, values, setter in scopes.values():
             for name in sorted(name for name in values if not name.startswith("__")):
                 yield _Node(name, where, values[name], functools.partial(setter, name))
@@ -107,7 +110,8 @@ class _Walk:
         if isinstance(value, int | float | np.number):
             is_count = isinstance(value, int | np.integer) and not isinstance(value, bool)
             return self._note(node, "count" if is_count else "number", value)
-        is_ours = _package(type(value).__module__) == "safeckpt"
+        makers = {_package(each.__module__) for each in type(value).__mro__}
+        is_ours = _package(type(value).__module__) == "safeckpt" and "transformers" not in makers
         if id(value) in self._seen or isinstance(value, type) or inspect.ismodule(value):
             return ()
         self._seen[id(value)] = value
@@ -147,7 +151,9 @@ class _Walk:
         """Not by a ``state_dict()``, which may gather from other ranks."""
         value, kind = node.value, type(node.value)
         is_open = isinstance(value, _OPEN) or hasattr(kind, "load_state_dict")
-        if not (is_open or self._is_users(kind.__module__)):
+        if self._is_users(kind.__module__):  # as a callback is, wherever it is held
+            node = node._replace(is_in_library=False)
+        elif not is_open:
             node = node._replace(is_in_library=True)
         items = dict(getattr(value, "__dict__", {}))
         if isinstance(value, nn.Module):
@@ -197,6 +203,10 @@ class _Walk:
             text = text_of(state, 16 * _SAMPLE)
             self.found[node.path + node.where] = Variable(kind, text, node.value, node.assign)
         return ()
+
+
+def _where(frame: FrameType) -> str:
+    return f" in {frame.f_code.co_name}()"
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:

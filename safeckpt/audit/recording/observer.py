@@ -85,11 +85,11 @@ class Recorder(hooks.Observer):
         source = self._session.track_at(Path(checkpoint.path).parent) if checkpoint else None
         self._session.asked_to_restore(track, from_own_root=source is track)
 
-    def on_step(self, manager: "CheckpointManager") -> None:
-        self._session.called(manager, _caller(), is_step=True)
+    def on_step(self, manager: "CheckpointManager", *, has_saved: bool) -> None:
+        self._session.called(manager, _caller(), is_step=True, has_saved=has_saved)
 
     def on_save_call(self, manager: "CheckpointManager") -> None:
-        self._session.called(manager, _caller(), is_step=False)
+        self._session.called(manager, _caller(), is_step=False, has_saved=True)
 
     def on_batch(self, source: Any, batch: Any) -> None:
         """``source`` is safeckpt's loader, or the iterator of one of torch's."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from safeckpt import rng
+from safeckpt import hooks, rng
 from safeckpt.audit.records import Value
 from safeckpt.state.digests import ARRAYS, SCALARS, global_streams, text_of
 from safeckpt.state.registry import Registry
@@ -25,6 +25,8 @@ def registered_state(registry: Registry, global_step: int) -> dict[str, Value]:
                 table[name] = Value("position", f"epoch {target.epoch}, batch {target.position}")
             elif adapter.kind == "generator":
                 table[name] = Value("random", text_of(adapter.capture().state))
+            elif isinstance(target, hooks.Comparable):
+                table.update(_flat(name, target.compared(), adapter.kind, 0))
             # Another library's loader shows in its batches, and asking for its state may move it.
             elif adapter.kind != "rng" and not isinstance(target, torch.utils.data.DataLoader):
                 table.update(_flat(name, adapter.capture().state, adapter.kind, 0))

@@ -22,7 +22,7 @@ from safeckpt.audit.recording import transplant
 from safeckpt.audit.recording.live import Variable, variables
 from safeckpt.audit.recording.registered import registered_state
 from safeckpt.audit.recording.roots import FILES, Roots
-from safeckpt.audit.recording.saves import Saves
+from safeckpt.audit.recording.saves import Saves, site_of
 from safeckpt.audit.recording.window import Window, default_window
 from safeckpt.audit.records import Batches, Moment, Site, Status, Tally, Value, copy_root
 from safeckpt.data.loader import DataLoader
@@ -42,7 +42,7 @@ class Built(NamedTuple):
 
     manager: CheckpointManager
     registry: Registry
-    rank: int  # in its own group
+    group: Group
 
     @property
     def loaders(self) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Session:
     def built(
         self, track: Track, manager: CheckpointManager, registry: Registry, group: Group
     ) -> None:
-        built = track.built = Built(manager, registry, group.rank)
+        built = track.built = Built(manager, registry, group)
         self._by_manager[manager] = track
 
         def epoch_length() -> int | None:
@@ -149,7 +149,9 @@ class Session:
             self._record(track, "restored", 0, None)
         self._folder.write_status(self._status)
 
-    def called(self, manager: CheckpointManager, frame: FrameType, *, is_step: bool) -> None:
+    def called(
+        self, manager: CheckpointManager, frame: FrameType, *, is_step: bool, has_saved: bool
+    ) -> None:
         """After a ``step()`` or a ``save()``, which ``frame`` has called."""
         track = self.track_of(manager)
         tally = track.tally
@@ -159,9 +161,9 @@ class Session:
             tally.steps, tally.calls = True, []
         step = manager.global_step if tally.steps else max(manager.global_step, track.saves)
         track.saves += not tally.steps
-        site = None if is_step else track.own_saves.site(frame, step)
-        if self._first is None and not self._plan.site and tally.asked_to_restore:
-            self._sort_save(track, site)
+        site = site_of(frame, step, is_scheduled=is_step) if has_saved else None
+        if self._first is None and tally.asked_to_restore:
+            self._sort_save(track, site, is_step=is_step)
         if track in self._saving or (self._plan.site and is_step):
             self._saving = []
         if self._first is None and (self._saving or self._is_due(track, step, site)):
@@ -183,13 +185,23 @@ class Session:
             tally.calls.append(step)
         self._folder.write_status(self._status)
 
-    def _sort_save(self, track: Track, site: Site | None) -> None:
+    def _sort_save(self, track: Track, site: Site | None, *, is_step: bool) -> None:
         if track.built and (site or track.own_saves.open):
             state = registered_state(track.built.registry, track.built.manager.global_step)
-            if not (site and track.tally.steps):
-                track.own_saves.stepped(state)
+            if is_step or not track.tally.steps:
+                self._check_kind(track.built, track.own_saves.stepped(state))
             if site:
                 track.own_saves.add(site, state)
+
+    def _check_kind(self, built: Built, closed: dict[Site, Site]) -> None:
+        """A save's kind shows only at the next step. If it is not the wanted one, wait on."""
+        status, wanted = self._status, self._plan.site
+        if status.site in closed:
+            found = status.site = closed[status.site]
+            if wanted and not built.group.from_first("step()", lambda: _are_alike(found, wanted)):
+                status.lead = status.saved_at = status.site = None
+                self._saving = []
+                self._folder.forget_moments()
 
     def _save(self, manager: CheckpointManager) -> None:
         self._is_saving = True
@@ -216,7 +228,7 @@ class Session:
     def _copy(self, track: Track, folder: Path) -> None:
         if track.built is not None:
             track.built.manager.wait()
-            if track.built.rank == 0:
+            if track.built.group.rank == 0:
                 copy_root(track.path, folder / track.tally.scratch)
 
     def _variables(self, frame: FrameType | None) -> dict[str, Variable]:
@@ -239,9 +251,9 @@ class Session:
         def standing(each: Track) -> tuple[bool, bool]:  # one for the best model has neither
             return each.tally.steps, each.tally.asked_to_restore
 
-        if self._plan.site or (site and track.tally.steps):
+        if self._plan.site or (site and track.tally.steps and not site.is_scheduled):
             wanted = self._plan.site  # at whatever step: a script may save by the clock
-            is_it = site and wanted and (site.chain, site.nth) == (wanted.chain, wanted.nth)
+            is_it = site and wanted and site.chain == wanted.chain
             return self._status.lead is None and bool(is_it)
         if self._status.lead is not None or standing(track) < max(map(standing, self._tracks)):
             return False
@@ -255,7 +267,7 @@ class Session:
         """The lead saves, and so does each other manager that is called in the same step."""
         leads = not self._saving
         for each in self._tracks if leads else [track]:
-            if each is track or (each.built and each.built.rank == 0):
+            if each is track or (each.built and each.built.group.rank == 0):
                 self._copy(each, self._folder.kept)
         if leads:
             if not self._status.rank:
@@ -316,6 +328,10 @@ class Session:
             FileLock(self._folder.lock).acquire()  # in case the audit itself is killed
         finally:
             os._exit(1)
+
+
+def _are_alike(found: Site, wanted: Site) -> bool:
+    return wanted.changes in ("", found.changes)
 
 
 def _keep_sockets_in(directory: Path) -> None:

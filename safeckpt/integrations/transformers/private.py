@@ -100,7 +100,8 @@ class Overrides(_Base):  # type: ignore[misc]
         trial = given.get("trial")
         internals = Internals(self, trial)
         run = Run(self, internals, self._checkpoint_options, self._resume_request, trial)
-        with replaced(self, "_safe_run", run), run.stack:
+        folder = run.stand_in or self.args.output_dir  # callbacks write into checkpoint-N too
+        with replaced(self, "_safe_run", run), replaced(self.args, "output_dir", folder), run.stack:
             return super()._inner_training_loop(run.start.batch_size(batch_size), **given)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from transformers.trainer_callback import ExportableState
 
 from safeckpt.errors import bullets, warn
+from safeckpt.hooks import Comparable
 from safeckpt.integrations.transformers.place import Place
 
 if TYPE_CHECKING:
@@ -20,11 +21,12 @@ _SETTINGS = (
     *("train_sampling_strategy", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
     *("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16"),
 )
+_TIMED = ("runtime", "per_second", "preparation_time")
 _COUNTS = ("epoch", "global_step", "num_input_tokens_seen", "total_flos")
 _BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
-class Progress:
+class Progress(Comparable):
     """Of the ``TrainerState`` and of callbacks' arguments, it holds what training has changed.
 
     So a new ``save_steps`` or patience in the script takes effect, and one that a callback set
@@ -62,6 +64,21 @@ class Progress:
             "exported": self.exported,
             "seconds": time.time() - self.started,
             "settings": self.settings(),
+        }
+
+    def compared(self) -> dict[str, Any]:
+        """Without what a save moves, such as the counts of operations: it may go by the clock."""
+        state = _plain(self._fields())
+        logs = [
+            {k: v for k, v in x.items() if not k.endswith(_TIMED)} for x in state["log_history"]
+        ]
+        return {
+            **state,
+            "log_history": logs,
+            "best_model_checkpoint": None,
+            "total_flos": None,
+            "callbacks": json.loads(self._states()),
+            "counters": {k: v for k, v in self._internals.counters().items() if "flos" not in k},
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

@@ -55,6 +55,8 @@ class Run:
         #: Under an audit, where the ``checkpoint-N`` folders go instead.
         self.stand_in = hooks.observer and hooks.observer.stand_in(describe(folder), "write")
         if self.stand_in:
+            if request is True or (request and _is_in(request, folder)):
+                request = None  # the real run's past
             (folder := Path(self.stand_in)).mkdir(exist_ok=True)
         self._exporter = Exporter(trainer, internals, folder)
         self.start = Start(trainer, origin.find(request, folder, self._where))
@@ -203,7 +205,11 @@ class Run:
             step, manager = self._trainer.state.global_step, self._manager
             self._trainer.store_flos()
             metrics = self._metrics(is_best=self._exporter.note_best(self.progress.exported))
-            self.progress.exported, self._is_new_step = step, False
+            self.progress.exported = step
+            if hooks.observer and self._is_new_step:  # the save stands for this step's step()
+                manager.global_step = step
+                hooks.observer.on_step(manager, has_saved=False)
+            self._is_new_step = False
             save = manager.async_save if self._given.get("background") else manager.save
             try:
                 save(step, metrics=metrics)
@@ -248,3 +254,8 @@ class Run:
         load_weights(self._trainer.model, best)
         self._exporter.repair_best()
         return True
+
+
+def _is_in(request: Any, folder: Path) -> bool:
+    path = request.path if isinstance(request, Checkpoint) else request
+    return Path(path).resolve().is_relative_to(folder.resolve())
