@@ -11,8 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # One worker more than two cores, since many tests wait for a process or a server.
 test: $(READY)
-	$(BIN)/python -m pytest -n 3 --dist worksteal -q $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m pytest -n 2 -q tests/gpus)
+	$(BIN)/python -m pytest -n 3 --dist worksteal -q $(ARGS)
 
 quick: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q -p tests.quick -m 'not slow' --durations 5 $(ARGS)

@@ -5,10 +5,8 @@ import functools
 import itertools
 import queue
 import random
-import secrets
 import threading
 import time
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,60 +17,19 @@ from torch.utils.data import TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import safeckpt
-from safeckpt import CheckpointManager, hooks, rng
+from safeckpt import CheckpointManager
 from safeckpt.audit import runs
-from safeckpt.audit.recording import observer, session
 from safeckpt.cli import audit_report as report
+from tests.audit.scripts import loops
+from tests.audit.threads import audit_on_threads
 
 ROOT = "never-created"
 
 
-class Stopped(BaseException):
-    pass
-
-
 @pytest.fixture
-def audit(monkeypatch, tmp_path):
-    def stop(self):
-        self._folder.write_status(self._status)
-        for built in self._built():  # a real process takes its background save with it
-            built.manager.wait()
-        raise Stopped
-
-    def launch(script, folder, plan, hash_seed, say):
-        folder.path.mkdir(exist_ok=True)
-        folder.plan.write_text(plan.model_dump_json())
-        folder.output.touch()
-        observer.install(str(folder.path), pytest.fail)
-        rng.reseed_global(secrets.randbits(64))
-        status = []
-
-        def process():
-            try:
-                script()
-                status.append(0)
-            except Stopped:
-                status.append(None)
-            except Exception:
-                folder.output.write_text(traceback.format_exc())
-                status.append(1)
-
-        thread = threading.Thread(target=process)
-        thread.start()
-        thread.join()
-        return status[0]
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONHASHSEED", "0")  # all runs share this process's
-    monkeypatch.setattr(session.Session, "_stop", stop)
-    monkeypatch.setattr(runs, "launch", launch)
-    monkeypatch.setattr(runs, "check_command", lambda script: None)
-    monkeypatch.setattr(session, "_keep_sockets_in", lambda directory: None)
-    monkeypatch.setattr(hooks, "observer", None)  # to be put back
-    tracer = threading.gettrace()
-    yield lambda script, at=None, steps=None: runs.audit(script, at, steps, lambda message: None)
-    threading.settrace(tracer)
-    assert not list(tmp_path.iterdir())
+def audit(tmp_path):
+    with audit_on_threads(tmp_path) as run:
+        yield run
 
 
 def data(size=20):
@@ -546,6 +503,16 @@ def validates_after_step():
         if ckpt.global_step % 10 == 0:
             with torch.no_grad():
                 list(torch.utils.data.DataLoader(data()))  # which draws a seed
+
+
+@pytest.mark.parametrize("loop", loops.FAULTS)
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::safeckpt.CheckpointWarning")
+def test_the_culprit_is_proven(audit, loop):
+    verdict = audit(lambda: loops.train(loop, ROOT), steps=99)
+    cause, suspect = loops.FAULTS[loop]
+    assert verdict.cause == cause
+    assert [suspect in each for each in verdict.suspects] == [True] * bool(suspect)
 
 
 def test_a_scheduled_save_is_resumed_from(audit):

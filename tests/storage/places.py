@@ -14,6 +14,8 @@ from tests import servers
 
 LOCAL = ["disk", "file", "memory", "renaming", "bare"]
 S3 = [name for name in servers.CHOSEN if name in ("moto", "minio")]
+#: For sweeps over every request: one server for each cloud, and the real one if there is a choice.
+SWEPT = [name for name in servers.CHOSEN if name not in S3[:-1]]
 
 
 def on(*kinds):

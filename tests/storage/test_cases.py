@@ -13,9 +13,8 @@ from fsspec.implementations.local import LocalFileOpener
 from fsspec.implementations.memory import MemoryFile
 
 import safeckpt
-from tests import servers
 from tests.storage.jobs import LOCK, Job, copy, damage, litter, steps
-from tests.storage.places import LOCAL, on
+from tests.storage.places import LOCAL, SWEPT, on
 
 
 def test_a_half_written_directory_is_passed_over_in_silence_and_cleared(place):
@@ -226,7 +225,7 @@ READERS = {
 
 @pytest.mark.parametrize(
     ("place", "reader"),
-    [*itertools.product(LOCAL, READERS), *itertools.product(servers.CHOSEN, ["load"])],
+    [*itertools.product(LOCAL, READERS), *itertools.product(SWEPT, ["load"])],
     indirect=["place"],
 )
 @pytest.mark.slow

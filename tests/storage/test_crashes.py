@@ -13,12 +13,11 @@ import safeckpt
 from safeckpt.storage.cloud import objects
 from safeckpt.storage.cloud.base import RemoteStore
 from safeckpt.storage.local import LocalStore
-from tests import servers
 from tests.storage.contents import SMALL_PART
 from tests.storage.disk_model import DiskModel, lay_out
 from tests.storage.fuse import Fuse
 from tests.storage.jobs import Job, litter, steps
-from tests.storage.places import S3, on
+from tests.storage.places import S3, SWEPT, on
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +108,7 @@ class Crash(BaseException):
     """The process is gone: from here on, no request of it reaches the store."""
 
 
-@on("memory", "renaming", "bare", *servers.CHOSEN)
+@on("memory", "renaming", "bare", *SWEPT)
 @pytest.mark.slow
 def test_a_crash_at_any_request_loses_nothing_and_is_cleared_up(place, monkeypatch):
     part = SMALL_PART if place.kind in S3 else 2000

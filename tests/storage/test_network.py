@@ -7,9 +7,9 @@ import pytest
 
 import safeckpt
 from tests.storage.jobs import Job, litter, steps
-from tests.storage.places import on_servers
+from tests.storage.places import SWEPT, on
 
-pytestmark = on_servers
+pytestmark = on(*SWEPT)
 
 
 def _is_commit(request):

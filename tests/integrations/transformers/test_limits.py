@@ -50,15 +50,13 @@ def test_only_one_file_touches_the_trainers_private_members():
 def test_the_extra_has_the_versions_that_are_known(tmp_path):
     import transformers
 
-    from safeckpt.integrations.transformers import limits
+    from safeckpt.integrations.transformers import limits, trainer
 
     assert f'"transformers{limits.VERSIONS}"' in (ROOT / "pyproject.toml").read_text()
     assert f"transformers{limits.VERSIONS}" in (ROOT / "docs/transformers.md").read_text()
     assert metadata.version("transformers") == transformers.__version__
-    with (
-        mock.patch.object(jobs.transformers, "__version__", "5.99.0"),
-        mock.patch.object(transformers, "__version__", "5.99.0"),
-    ):
+    # transformers replaces its own module during some imports, so there are several.
+    with mock.patch.object(trainer.transformers, "__version__", "5.99.0"):
         with pytest.warns(safeckpt.CheckpointWarning, match=r"transformers 5\.99\.0"):
             jobs.build(tmp_path)
         with (
