@@ -129,7 +129,7 @@ def load_foreign(place: Place, *, trusted: bool, checks_zips: bool = False) -> A
     trust = Trust(not trusted, checks_zips)
     try:
         if entry := place.foreign_entry():
-            return read_whole(read_folder(place.store, place.path, entry, trust), lambda same: same)
+            return read_whole(read_folder(place.store, place.path, entry, trust))
         return read_foreign(place.store, place.path, "cpu", trust)
     except UnsupportedTypeError as error:
         if not isinstance(error.__cause__, pickle.UnpicklingError):

@@ -2,9 +2,11 @@
 
 import argparse
 
+from safeckpt.catalog import Catalog
 from safeckpt.checkpoint import Checkpoint
 from safeckpt.cli.output import GOOD, printable, say, say_json
 from safeckpt.cli.sources import add_common, locate
+from safeckpt.storage.root import Root
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +18,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, *, pinned: bool = True) -> int:
     place = locate(args.source, args.storage_options)
     checkpoint = place.read(lambda stored: Checkpoint(place.store, stored))
+    if not (pinned or checkpoint.pinned) and isinstance(place.which, int):  # a step saved twice
+        found = Catalog(Root(place.store, place.path)).open_committed().values()
+        twins = (Checkpoint(place.store, s) for s in found if s.summary.step == place.which)
+        checkpoint = next((each for each in twins if each.pinned), checkpoint)
     (checkpoint.pin if pinned else checkpoint.unpin)()
     if args.json:
         say_json({"step": checkpoint.step, "path": checkpoint.path, "pinned": pinned})

@@ -17,7 +17,7 @@ from safeckpt.cli.weights import weights_of
 from safeckpt.errors import warn
 from safeckpt.format.single import VALUE
 from safeckpt.format.stored import Stored, View
-from safeckpt.format.tree import Member, references
+from safeckpt.format.tree import Member, children, references
 from safeckpt.format.values import read_objects
 from safeckpt.storage.base import split
 from safeckpt.storage.local import LocalStore
@@ -83,6 +83,11 @@ def _convert(view: View, name: str, state: Any) -> None:
     """Give an object's state, in place, the form that torch and numpy have for it."""
     item = view.objects[name]
     if item.kind == "optimizer":
+        if children(children(item.notes).get("parameters")):
+            warn(
+                f"{name} trains tensors that belong to no registered object, and the export "
+                "lacks them. Give them to the manager in objects={...}."
+            )
         _by_position(state)
     elif item.kind in ("rng", "generator", "loader"):
         _without_numpy(state)

@@ -20,7 +20,7 @@ from safeckpt.progress import progress_bar
 from safeckpt.state.selection import prefixes_of
 from safeckpt.storage.base import join, split
 from safeckpt.storage.root import in_pieces
-from safeckpt.weights.sources import refuse_local
+from safeckpt.weights.sources import refuse_local, refuse_members
 
 SHARD_BYTES = 5 * 10**9
 
@@ -29,6 +29,8 @@ def weights_of(contents: Contents, name: str | None, dtype: torch.dtype | None) 
     state = contents.part(name)
     if contents.checkpoint:
         refuse_local(contents.checkpoint, contents.model(name))
+        if (model := contents.model(name)) in contents.tree:
+            refuse_members(View(contents.checkpoint), model)
         owners = list(prefixes_of(name or ""))
         chosen = [key for key, value in contents.tree.items() if value is state or key in owners]
         warn_of_left_out(View(contents.checkpoint), chosen)

@@ -3,21 +3,23 @@
 import contextlib
 import errno
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from datetime import datetime
 
 from safeckpt.catalog import Catalog
 from safeckpt.engine.plan import Plan, make_plan
 from safeckpt.engine.slimming import NothingToSlim, slim
 from safeckpt.errors import ConflictError, CorruptCheckpointError, FormatVersionError, bullets, warn
-from safeckpt.format.notes import unmark
+from safeckpt.format.notes import Notes, unmark
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Candidate, Retention, misnamed, nearest_metric
 from safeckpt.storage.root import EXPIRING, Name, Root
 from safeckpt.storage.strays import unusable
 from safeckpt.threads import parallel_map
 
-#: Told which checkpoints stay, it names those that may not be deleted yet, and not be slimmed.
-Spare = Callable[[list[Candidate]], tuple[Collection[Name], Collection[Name]]]
+#: Told which checkpoints stay, and the notes of those that go, it names those that may not be
+#: deleted yet, and not be slimmed.
+Spare = Callable[[list[Candidate], dict[Name, Notes]], tuple[Collection[Name], Collection[Name]]]
 
 
 class Keeper:
@@ -117,13 +119,14 @@ class Keeper:
             where = self.root.store.describe(self.root.directory(latest))
             warn(f"{where} is saved, but old checkpoints could not be cleared: {error}")
         else:
-            self._slim(self._expire(plan))
+            if (slimmed := self._slim(self._expire(plan))) and self._spare:
+                self._offer(plan, slimmed)
             self._sweep([name for name in others if name < latest])
             self._check_monitor(committed)
 
     def _expire(self, plan: Plan) -> list[Name]:
         """Returns those that may be slimmed now."""
-        in_use, awaited = self._spare(plan.kept) if self._spare and plan.kept else ((), ())
+        in_use, awaited = self._offer(plan, {})
         expired = [name for name in plan.expired if name not in in_use]
         slimmable = [name for name in plan.slimmable if name not in awaited]
         self.has_spared = len(expired + slimmable) < len(plan.expired + plan.slimmable)
@@ -133,6 +136,15 @@ class Keeper:
         self._delete(expired)
         return slimmable
 
+    def _offer(
+        self, plan: Plan, slimmed: dict[str, str]
+    ) -> tuple[Collection[Name], Collection[Name]]:
+        if not (self._spare and plan.kept):
+            return (), ()
+        kept = [replace(each, name=slimmed.get(each.name, each.name)) for each in plan.kept]
+        leaving = (name for name in plan.expired if self.catalog.are_committed([name]))
+        return self._spare(kept, {name: self.catalog.notes_of(name) for name in leaving})
+
     def plan(self, committed: list[Name]) -> Plan:
         if not (self._retention.deletes or self._retention.keep_full or self._spare):
             return Plan()
@@ -140,19 +152,22 @@ class Keeper:
         self._best = plan.best
         return plan
 
-    def _slim(self, names: list[Name]) -> None:
-        catalog = self.catalog
+    def _slim(self, names: list[Name]) -> dict[str, str]:
+        """Returns the copies' names."""
+        catalog, slimmed = self.catalog, {}
         for name in names:
             try:
                 if copy := slim(self.root, name, min(catalog.copies.get(name, []), default=None)):
                     catalog.replace(name, copy)
+                    slimmed[str(name)] = str(copy)
             except NothingToSlim:
                 self._unslimmable.add(name)
             except (CorruptCheckpointError, FormatVersionError, OSError) as error:
                 if not isinstance(error, OSError):
                     self._unslimmable.add(name)
                 warn(f"The checkpoint of step {name.step} in {self.root} was not slimmed: {error}")
-                return
+                break
+        return slimmed
 
     def _check_monitor(self, committed: list[Name]) -> None:
         monitor = self._retention.monitor

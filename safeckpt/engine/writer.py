@@ -106,11 +106,14 @@ class Writer:
         if not has_weights or self._newest is None:
             return
         name = Name.parse(split(stored.path)[1])
+        # With a mirror, another node's disk may hold later ones, of any writer before this one.
+        unseen = [Name(*self.keeper.identity, 0, 0)] if self.mirror else []
+        newest = max([self._newest.full, *unseen])
         if name and run_of(stored) == self._run:  # also a copy that was kept elsewhere
-            later = [(str(name.full), str(self._newest.full))] * (name.full < self._newest.full)
+            later = [(str(name.full), str(newest))] * (name.full < newest)
             self._abandoned = [*stored.summary.abandoned, *later]
         else:
-            self._abandoned = [("", str(self._newest.full))]
+            self._abandoned = [("", str(newest))]
 
     def claim(self) -> None:
         if self._run is None:

@@ -139,7 +139,7 @@ def _read(
     return whole
 
 
-def read_whole(tree: Any, place: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def read_whole(tree: Any, place: Callable[[torch.Tensor], Any] = lambda same: same) -> Any:
     if isinstance(tree, dict):
         return {key: read_whole(value, place) for key, value in tree.items()}
     if isinstance(tree, list):

@@ -27,6 +27,7 @@ from safeckpt.weights.sources import Weights, in_checkpoint, refuse_local
 from safeckpt.weights.unread import Node, read, shape_of
 
 _BLOCK = 1 << 16  # elements, so that the temporaries stay in the processor's cache
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 #: A source's name, and what reads one of its values.
 _Reader = tuple[str, Callable[[], Any]]
@@ -58,7 +59,7 @@ class _Source:
                 raise
             self._open(read_from(store, now, "latest", lambda s: in_checkpoint(s, self._name)))
             return self.read(key)
-        return value.detach().cpu() if type(value) in (torch.Tensor, torch.nn.Parameter) else value
+        return value.detach().cpu() if type(value) in _PLAIN else value
 
 
 def mean_of(found: Sequence[Weights], name: str) -> dict[str, Any]:
@@ -68,7 +69,9 @@ def mean_of(found: Sequence[Weights], name: str) -> dict[str, Any]:
     last = sources[-1]
     for source in sources[:-1]:
         _require_alike(source, last)
+        # Not the counters, such as batch norm's, which are all that .float() would have copied.
         pairs = [(v, last.state[k]) for k, v in source.state.items() if torch.is_tensor(v)]
+        pairs = [pair for pair in pairs if pair[0].ndim] or pairs
         if pairs and all(_identity(a) == _identity(b) for a, b in pairs):
             raise ValueError(
                 "Two of the dicts hold the very same tensors, as state_dict() gives them for one "
@@ -101,7 +104,7 @@ def mean_of(found: Sequence[Weights], name: str) -> dict[str, Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout is torch.strided
+    return type(value) in _PLAIN and value.layout is torch.strided
 
 
 def _identity(value: Any) -> Hashable:
@@ -152,17 +155,16 @@ def _mean(key: str, readers: Sequence[_Reader], unequal: list[str], *, is_borrow
             unequal.append(key)
         return value.clone()
     dtype, wide = value.dtype, torch.promote_types(value.dtype, torch.float32)
-    mean = value.to(wide, copy=is_borrowed).contiguous()
+    mean = value.detach().to(wide, copy=is_borrowed).contiguous()
     for count, (where, read_next) in enumerate(others, 2):
         del value
         value = read_next()
-        if not (
-            type(value) is torch.Tensor and value.is_floating_point() == dtype.is_floating_point
-        ):
+        if not (type(value) in _PLAIN and value.is_floating_point() == dtype.is_floating_point):
             raise MismatchError(f"{key} is {dtype} in {last}, and not in {where}.")
         if value.shape != mean.shape:
             raise MismatchError(f"{key} has another shape in {where} than in {last}.")
-        _add(mean, value, count)
+        _add(mean, value.detach(), count)
+        dtype = max(dtype, value.dtype, key=lambda each: each.itemsize)
     del value
     return mean.to(dtype)
 

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -12,14 +12,14 @@ from safeckpt.imported import imported_types
 from safeckpt.state.modules.unwrap import Survey
 from safeckpt.state.renamed import Move
 from safeckpt.state.selection import dotted, prefixes_of
+from safeckpt.weights.unread import read
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 def as_published(survey: Survey, live: Collection[str], stored: Collection[str]) -> Move | None:
     """Finds the live name of a key that has none, or drops it as stale. None for other models."""
-    kinds = imported_types("transformers.modeling_utils", "PreTrainedModel")
-    models: dict[str, Any] = {k: m for k, m in survey.modules.items() if isinstance(m, kinds)}
+    models: dict[str, Any] = {k: m for k, m in survey.modules.items() if _is_hubs(m)}
     once_persistent = set(map(_ending, survey.transient))
 
     def move(key: str) -> str | None:
@@ -40,15 +40,16 @@ def as_published(survey: Survey, live: Collection[str], stored: Collection[str])
     return move if models else None
 
 
-def converted(model: Any, live: Collection[str], state: dict[str, Any]) -> dict[str, Any]:
+def converted(model: Any, live: Mapping[str, Any], state: dict[str, Any]) -> dict[str, Any]:
     """If its files have other names or fused tensors, as Mixtral's, transformers converts them."""
-    kinds = imported_types("transformers.modeling_utils", "PreTrainedModel")
-    is_foreign = state.keys() - live and set(live) - state.keys()
-    is_plain = all(type(value) is torch.Tensor for value in state.values())
-    if not (isinstance(model, kinds) and is_foreign and is_plain):
+    if not (_is_hubs(model) and state.keys() - live and live.keys() - state):
+        return state
+    state = read(state)
+    if not all(type(value) is torch.Tensor for value in state.values()):
         return state
     kind: Any = next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
-    dtype = next((value.dtype for value in state.values() if value.is_floating_point()), None)
+    floats = (value.dtype for value in state.values() if value.is_floating_point())
+    dtype = max(floats, key=lambda each: each.itemsize, default=None)
     options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
         with rng.preserved():
@@ -58,9 +59,27 @@ def converted(model: Any, live: Collection[str], state: dict[str, Any]) -> dict[
             )
     except Exception:  # the mismatch is then reported as it is
         return state
-    result = {k: v for k, v in built.state_dict().items() if k not in report["missing_keys"]}
-    result |= {key: torch.empty(shape, device="cpu") for key, shape, _ in report["mismatched_keys"]}
-    return result | {key: state.get(key, torch.empty(0)) for key in report["unexpected_keys"]}
+    # That model is the config's. A script may have given the live one another head, or untied it.
+    names: dict[int, list[str]] = {}
+    for key, value in (values := built.state_dict(keep_vars=True)).items():
+        if key not in report["missing_keys"]:
+            names.setdefault(id(value), []).append(key)
+    found = (key for tied in names.values() for key in [k for k in tied if k in state] or tied[:1])
+    result = {key: values[key].detach() for key in found}
+    lost = {key: shape for key, shape, _ in report["mismatched_keys"]}
+    for key, shape in (lost | dict.fromkeys(report["unexpected_keys"], (0,))).items():
+        result[key] = state.get(key, torch.empty(shape, device="meta"))  # which no load accepts
+    return result
+
+
+def optional(model: Any, live: Mapping[str, Any]) -> dict[str, Any]:
+    """The live tensors that its class lets a file lack, such as fixed position embeddings."""
+    rules = getattr(model, "_keys_to_ignore_on_load_missing", None) if _is_hubs(model) else None
+    return {key: live[key] for key in live if any(re.search(each, key) for each in rules or ())}
+
+
+def _is_hubs(model: Any) -> bool:
+    return isinstance(model, imported_types("transformers.modeling_utils", "PreTrainedModel"))
 
 
 def _ending(key: str) -> str:

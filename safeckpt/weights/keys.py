@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from safeckpt.format.tree import references
 from safeckpt.state.modules.fit import below
 from safeckpt.state.modules.unwrap import WRAPPER_KEYS
 from safeckpt.state.selection import prefixes_of
@@ -30,10 +31,19 @@ def find_weights(tree: T, name: str, inside: Callable[[T], Mapping[str, T]]) -> 
                     keys = (bare_key(str(each)) for each in inside(part))
                     if not left or any(each.startswith(f"{left}.") for each in keys):
                         return part, left
-        found = next((key for key in (*own, *_NESTINGS) if key in nested), None)
+        usual = [key for key in (*own, *_NESTINGS) if key in nested]  # "model" may be a config
+        found = max(usual, key=lambda key: _has_tensors(nested[key], inside), default=None)
         if found is None:
             return tree, rest
         tree, rest = nested[found], "" if found in own else rest
+
+
+def _has_tensors(tree: T, inside: Callable[[T], Mapping[str, T]]) -> bool:
+    """A tensor may be there, be unread, or be a node of a manifest."""
+    if nested := inside(tree):
+        return any(_has_tensors(each, inside) for each in nested.values())
+    is_unread = bool(references(getattr(tree, "node", tree)))
+    return is_unread or getattr(tree, "shape", None) is not None
 
 
 def mappings(value: Any) -> Mapping[str, Any]:

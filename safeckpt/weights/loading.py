@@ -1,7 +1,7 @@
 """``load_weights``: a state dict from anywhere into a module, whatever wraps either side."""
 
-import itertools
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from safeckpt.state.remedy import Remedy, propose
 from safeckpt.state.renamed import moved, moved_notes
 from safeckpt.state.selection import Renaming, Selection
 from safeckpt.torch_private.modules import METADATA, IncompatibleKeys
-from safeckpt.weights.hub import as_published, converted
+from safeckpt.weights.hub import as_published, converted, optional
 from safeckpt.weights.keys import matched, parts_under, some_keys
 from safeckpt.weights.sources import Weights
 from safeckpt.weights.unread import Node, read, shape_of
@@ -50,9 +50,11 @@ class Fitting:
         stored = [*state, *notes.get("omitted", ())]
         if move := as_published(survey, self._live, state):
             state, notes = moved(state, move), moved_notes(notes, move)
-        _fill_ties(state, survey.parameters)
-        if weights.stored is None and not renaming:
+        _fill_ties(state, survey.tensors())
+        if weights.stored is None:
             state = converted(survey.root, self._live, state)
+            _fill_ties(state, survey.tensors())
+            state |= {k: v for k, v in optional(survey.root, self._live).items() if k not in state}
         self._selection = self._selected(skip, [*stored, *state])
         omitted = self._selection.taken(notes.get("omitted", {}))
         wanted = {"state": self._selection.taken(state), "omitted": omitted}
@@ -86,7 +88,7 @@ class Fitting:
     def _named(
         self, weights: Weights, name: str, renaming: Renaming
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The first reading of ``name`` under which ``rename`` matches, and then some key."""
+        """Of the readings of ``name`` in which ``rename`` matches, the one that fits most keys."""
         live, where, omitted = self._live, self._where, weights.notes.get("omitted", ())
         parts, fitting = (
             list(parts_under(weights.state, weights.rest)),
@@ -94,15 +96,18 @@ class Fitting:
         )
         unknown = list(renaming.rules)
         readings = [each for part in parts for each in (matched(part, live), part)]
-        for is_hubs, saved in itertools.product((False, True), readings):
+        found = []
+        for saved in readings:
             if unmatched := renaming.unmatched([*saved, *omitted]):
                 unknown = min(unknown, unmatched, key=len)
                 continue
             renaming.require_distinct(dict.fromkeys([*saved, *omitted]), where)
             state, unknown = matched(moved(saved, renaming), live), []
-            move = as_published(self._survey, live, state) if is_hubs else None
-            if not fitting.isdisjoint([*map(move or str, state), *map(renaming, omitted)]):
-                return state, moved_notes(weights.notes, renaming)
+            found.append(state)
+        for move in (lambda _: None, partial(as_published, self._survey, live)):
+            keys = ([*map(move(each) or str, each), *map(renaming, omitted)] for each in found)
+            if any(counts := [len(fitting.intersection(each)) for each in keys]):
+                return found[counts.index(max(counts))], moved_notes(weights.notes, renaming)
         if unknown and parts:
             raise MismatchError(
                 f"rename has {unknown[0]!r}, which {where} does not have. Give the start of a "
@@ -138,7 +143,8 @@ class Fitting:
             is_pair = torch.is_tensor(value) and torch.is_tensor(target) and not is_lazy(target)
             if not is_pair or id(value) in self._standing:
                 continue
-            if is_lazy(value) or (value.is_meta and not target.is_meta):
+            is_empty = value.is_meta and not target.is_meta and value.shape == target.shape
+            if is_lazy(value) or is_empty:
                 raise MismatchError(f"{self._where} has no values for {key}. {_UNCHANGED}")
             is_quantized = value.is_quantized or target.is_quantized
             if value.dtype != target.dtype and value.shape == target.shape and not is_quantized:
@@ -181,9 +187,9 @@ class Fitting:
         return result
 
 
-def _fill_ties(state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None:
-    """Safetensors files hold a tied parameter under one of its names only."""
-    values = {id(parameter): state[key] for key, parameter in named.items() if key in state}
+def _fill_ties(state: dict[str, Any], named: Mapping[str, torch.Tensor]) -> None:
+    """Safetensors files hold a tied tensor under one of its names only."""
+    values = {id(tensor): state[key] for key, tensor in named.items() if key in state}
     state.update({k: values[id(p)] for k, p in named.items() if k not in state and id(p) in values})
 
 

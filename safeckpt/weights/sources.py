@@ -97,6 +97,7 @@ def in_checkpoint(stored: Stored, name: str) -> Weights:
             f"{where} has no object {name!r}. Pass name= one of its modules: "
             f"{', '.join(modules) or 'it has none'}. A name may go on into a submodule."
         )
+    refuse_members(view, owner)
     item, prefix = view.objects[owner], f"{name}."[len(owner) + 1 :]
     if prefix and not any(key.startswith(prefix) for key in stored_keys(view, owner)):
         parts = dict.fromkeys(key.partition(".")[0] for key in stored_keys(view, owner))
@@ -120,6 +121,14 @@ def in_checkpoint(stored: Stored, name: str) -> Weights:
     local = [each[len(owner) + 1 :] for each in stored.body.local if each.startswith(f"{owner}.")]
     notes = moved_notes(notes, inside) | {"local": moved(local, inside)}
     return Weights(where, moved(state, inside), "", notes, stored)
+
+
+def refuse_members(view: View, name: str) -> None:
+    if members := [each for each in view.with_members([name]) if each != name]:
+        raise MismatchError(
+            f"{name} in {view.stored.location} is a container, and no one model. Name one of "
+            f"its objects: {', '.join(members):.500}."
+        )
 
 
 def refuse_local(stored: Stored | None, name: str) -> None:

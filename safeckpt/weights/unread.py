@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from safeckpt.format.dcp import Deferred
+from safeckpt.format.dcp import Deferred, read_whole
 from safeckpt.format.decode import Classes
 from safeckpt.format.stored import View
 from safeckpt.format.tree import children
@@ -45,7 +45,7 @@ def read(
     stand_ins: Mapping[str, Any] = {},
 ) -> dict[Any, Any]:
     """The values of one source, verified. Where ``live`` has a DTensor, only this rank's part."""
-    found = {k: each.read() if type(each) is Deferred else each for k, each in values.items()}
+    found = {k: read_whole(each) if _is_deferred(each) else each for k, each in values.items()}
     nodes = {k: each for k, each in values.items() if type(each) is Node}
     if nodes:
         view, trees = next(iter(nodes.values())).view, [each.tree for each in nodes.values()]
@@ -54,6 +54,13 @@ def read(
         decoded = decoder_for(view, trees, targets, progress, classes, stand_ins).decode(trees)
         found.update(zip(nodes, decoded, strict=True))
     return found
+
+
+def _is_deferred(value: Any) -> bool:
+    """Whether it is from a DCP folder, which takes dicts and lists apart."""
+    if type(value) in (dict, list):
+        return any(map(_is_deferred, value.values() if type(value) is dict else value))
+    return type(value) is Deferred
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:

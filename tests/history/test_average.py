@@ -161,10 +161,38 @@ def test_nested_tensors_are_averaged_and_cast(tmp_path, cli):
     assert cast["G"]["w"].dtype == cast["shadow"][0].dtype == torch.bfloat16
 
 
-def test_the_state_dicts_of_one_live_model_are_refused():
-    model = nn.Linear(2, 2)
+@pytest.mark.parametrize(
+    "take",
+    [
+        nn.Module.state_dict,
+        lambda model: dict(model.named_parameters()),
+        lambda model: {k: v.cpu().float() for k, v in model.state_dict().items()},
+    ],
+)
+def test_the_state_dicts_of_one_live_model_are_refused(take):
+    model = nn.BatchNorm1d(2)
     with pytest.raises(ValueError, match="deepcopy"):
-        safeckpt.average(model.state_dict() for _ in range(2))
+        safeckpt.average([take(model), take(model)])
+
+
+def test_nested_parameters_and_mixed_dtypes_have_a_mean():
+    values = torch.tensor([1e5]), torch.tensor([6e4]).half()
+    assert safeckpt.average([{"G": {"w": nn.Parameter(v)}} for v in values])["G"]["w"] == 8e4
+
+
+def test_a_container_of_models_is_refused_with_their_names(tmp_path, cli):
+    nets = {"g": nn.Linear(2, 2), "d": nn.Linear(2, 2)}
+    saved = safeckpt.CheckpointManager(tmp_path / "run", objects={"nets": nets}).save()
+    with pytest.raises(safeckpt.MismatchError, match=r"nets\.g, nets\.d"):
+        safeckpt.average([saved], name="nets")
+    assert cli("export", saved.path, tmp_path / "a.pt", "--name=nets", "--dtype=bf16").status == 2
+
+
+def test_an_export_says_that_it_lacks_what_only_the_optimizer_holds(tmp_path, cli):
+    model, scale = nn.Linear(2, 2), nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([*model.parameters(), scale])
+    saved = safeckpt.CheckpointManager(tmp_path / "run", model=model, optimizer=optimizer).save()
+    assert "the export lacks them" in cli("export", saved.path, tmp_path / "a.pt").err
 
 
 def test_only_a_restore_of_weights_leaves_checkpoints_behind_also_from_a_backup(tmp_path, cli):

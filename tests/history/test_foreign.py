@@ -188,3 +188,75 @@ def test_files_whose_class_converts_them_load_also_under_a_new_head(tmp_path, na
             safeckpt.load_weights(other, tmp_path)
         safeckpt.load_weights(other, tmp_path, skip="classifier")
         assert_same(model.vit, other.vit)
+
+
+@pytest.mark.slow
+def test_a_head_that_the_config_does_not_know_gets_its_stored_values(tmp_path, cli):
+    import transformers
+
+    def build():
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 16}
+        config = transformers.ViTConfig(**sizes, num_attention_heads=2)
+        (model := transformers.ViTForImageClassification(config)).classifier = nn.Linear(8, 5)
+        return model
+
+    (model := build()).save_pretrained(folder := tmp_path / "folder")
+    cli("import", folder, tmp_path / "file")
+    for source in (folder, tmp_path / "file"):
+        safeckpt.load_weights(other := build(), source)
+        assert_same(model, other)
+    (other := build()).head = other.classifier
+    del other.classifier
+    safeckpt.load_weights(other, folder, rename={"classifier": "head"})
+    assert_same(model.vit, other.vit), assert_same(model.classifier, other.head)
+
+
+@pytest.mark.slow
+def test_a_head_that_the_script_untied_is_missing_and_stays():
+    state = {k: v for k, v in gpt().state_dict().items() if "lm_head" not in k}
+    model = gpt()
+    model.lm_head.weight = nn.Parameter(torch.ones_like(model.lm_head.weight))
+    result = safeckpt.load_weights(model, state | {"more": torch.ones(1)}, strict=False)
+    assert result.missing_keys == ["lm_head.weight"] and model.lm_head.weight.eq(1).all()
+
+
+@pytest.mark.slow
+def test_a_file_may_lack_what_the_class_says():
+    state = {k: v for k, v in gpt().state_dict().items() if "wpe" not in k}
+    with pytest.raises(safeckpt.MismatchError, match="wpe"):
+        safeckpt.load_weights(model := gpt(), state)
+    model._keys_to_ignore_on_load_missing = ["wpe"]
+    before = model.transformer.wpe.weight.clone()
+    safeckpt.load_weights(model, state)
+    assert model.transformer.wpe.weight.equal(before)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_nested_values_of_a_dcp_folder_are_read(tmp_path):
+    for k in (1, 3):
+        dcp.save({"G": {"w": [torch.ones(2) * k]}, "n": k}, checkpoint_id=tmp_path / str(k))
+    assert safeckpt.average([tmp_path / "1", tmp_path / "3"])["G"]["w"][0].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("save", [torch.save, safeckpt.save])
+def test_a_config_under_the_key_model_is_not_taken_for_the_weights(tmp_path, cli, save):
+    model, other = nn.Linear(2, 2), nn.Linear(2, 2)
+    save({"model": {"width": 2}, "state_dict": model.state_dict()}, tmp_path / "file")
+    safeckpt.load_weights(other, tmp_path / "file")
+    assert_same(model, other)
+    cli("export", tmp_path / "file", tmp_path / "out.pt", "--dtype", "bf16")
+    assert list(torch.load(tmp_path / "out.pt")) == ["weight", "bias"]
+
+
+def test_a_key_that_a_lightning_module_has_too_does_not_hide_its_model():
+    model, other = (nn.ModuleDict({"a": nn.Linear(2, 2), "fc": nn.Linear(2, 2)}) for _ in "12")
+    outer = nn.ModuleDict({"model": model, "fc": nn.Linear(2, 2)})
+    safeckpt.load_weights(other, {"state_dict": outer.state_dict()})
+    assert_same(model, other)
+
+
+def test_a_buffer_may_be_under_one_of_its_names():
+    model = nn.Sequential(nn.Identity(), nn.Identity())
+    model[0].mask = model[1].mask = nn.Buffer(torch.zeros(2))
+    safeckpt.load_weights(model, {"0.mask": torch.ones(2)})
+    assert model[1].mask.tolist() == [1, 1]

@@ -1,5 +1,7 @@
 """Scores, pins and slimming on both sides of a mirror."""
 
+import shutil
+
 from safeckpt.engine.mirror import target
 from tests.history.support import BEST, Run, found, shapes
 
@@ -62,7 +64,7 @@ def test_a_pin_that_the_mirror_saw_too_late_brings_the_checkpoint_back(near, far
         saves(run, 1)
         found(near / root)[1].pin()
         target = run.manager._checkpointer.writer.mirror.target
-        target.send_notes = lambda names, committed: committed
+        target.send_notes = lambda kept, parting, committed: committed
         saves(run, 2)
         assert shapes(far / root) in ("2", "1s 2")
         del target.send_notes
@@ -79,3 +81,35 @@ def test_a_job_with_nothing_left_to_do_sends_late_notes(near, far):
     run.restore()
     run.close()
     assert found(far)[1].pinned
+
+
+def test_notes_on_a_checkpoint_that_was_just_slimmed_reach_the_mirror(near, far):
+    run = Run(near, mirror=far, keep_full=2, **BEST, keep_last=3)
+    saves(run, 1, 2, 3)
+    found(near)[1].add_metrics({"loss": 1}), found(near)[1].pin()
+    run.close()
+    assert (found(far)[1].metrics, found(far)[1].pinned) == ({"loss": 1}, True)
+
+
+def test_a_note_that_makes_a_checkpoint_expire_reaches_the_mirror(near, far):
+    run = Run(near, mirror=far, keep_last=2, **BEST)
+    saves(run, 1, 2)
+    found(near)[1].add_metrics({"loss": 1}), found(near)[2].add_metrics({"loss": 2})
+    run.manager.wait()
+    found(near)[1].add_metrics({"loss": 3})
+    saves(run, 3), found(near)[3].pin(), saves(run, 4, 5), found(near)[3].unpin(), saves(run, 6)
+    run.close()
+    assert shapes(near) == shapes(far) == "2 5 6"
+
+
+def test_an_average_leaves_out_what_a_dead_node_never_mirrored(tmp_path, near, far, cli):
+    def job(root, *steps):
+        run = Run(root, mirror=far)
+        run.manager.restore()
+        saves(run, *steps), run.close()
+
+    job(near, 1, 2)
+    shutil.rmtree(found(far)[2].path)
+    job(tmp_path / "other", 3)
+    job(near, 4)
+    assert "steps 1, 4," in cli("export", near, tmp_path / "a.pt", "--average", 2).out

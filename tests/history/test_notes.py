@@ -173,3 +173,10 @@ def test_notes_cost_a_save_the_same_in_a_large_root_and_list_in_proportion(
         lists.append(cost.total())
     assert saves[0] == saves[1]
     assert lists[1] <= 10 * lists[0]
+
+
+def test_unpin_finds_the_pinned_one_of_a_step_that_was_saved_twice(tmp_path, cli):
+    run = Run(tmp_path)
+    (first := run.save(1)).pin(), run.save(1)
+    cli("unpin", f"{tmp_path}@1")
+    assert not first.pinned

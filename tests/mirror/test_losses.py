@@ -127,7 +127,7 @@ def test_skipped_saves_do_not_make_the_latest_share_bytes_with_its_fallback(job,
     run = job(keep_last=2, incremental=True)
     uploader = run.manager._checkpointer.writer.mirror
     offer = uploader.offer
-    run.manager._checkpointer.writer.keeper._spare = lambda kept: offer(
+    run.manager._checkpointer.writer.keeper._spare = lambda kept, _: offer(
         [each for each in kept if each.step % 2]
     )
     for step in range(1, 6):

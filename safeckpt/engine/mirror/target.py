@@ -10,7 +10,7 @@ from pathlib import Path
 from safeckpt.engine.keeper import Keeper
 from safeckpt.engine.mirror.copying import Copies, copy_files
 from safeckpt.errors import warn
-from safeckpt.format.notes import copy_notes, in_turn, read_notes
+from safeckpt.format.notes import Notes, copy_notes, in_turn, read_notes
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Retention
 from safeckpt.storage.root import Name, Record, Root
@@ -64,23 +64,32 @@ class Target:
             self.keeper.plan(committed)
         return committed
 
-    def send_notes(self, names: list[Name], committed: list[Name]) -> list[Name]:
+    def has_had(self, name: Name, notes: Notes) -> bool:
+        return self._sent.get(name.full, set()).issuperset(notes.files)
+
+    def send_notes(
+        self, kept: list[Name], parting: list[Name], committed: list[Name]
+    ) -> list[Name]:
         """Copy the new notes of these checkpoints of the source.
 
         One that has expired here, or was slimmed before it was pinned, is wanted again. Returns
         the rest of those that are ``committed``.
         """
         source, held = self._source, {name.full: name for name in committed}
-        self._sent = {name.full: self._sent.get(name.full, set()) for name in names}
-        for name in names:
+        self._sent = {name.full: self._sent.get(name.full, set()) for name in (*kept, *parting)}
+        for name in (*kept, *parting):
             if not (new := self._notes_in(name) - self._sent[name.full]):
                 continue
             notes, copy = read_notes(source.store, source.directory(name)), held.get(name.full)
             if copy and not (copy.slim and not name.slim and notes and notes.pinned):
                 self._send(new, name, copy)
+            elif name in parting:
+                self._sent[name.full] |= new
             else:
                 held.pop(name.full, None)
                 self.keeper.expired.discard(name.full)
+            if notes and not new.isdisjoint(notes.files):  # it may have ranked others without these
+                self.keeper.expired.clear()
         return list(held.values())
 
     def _notes_in(self, name: Name) -> set[str]:

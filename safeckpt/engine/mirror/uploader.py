@@ -7,11 +7,12 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Collection, Generator, Hashable, Iterable
+from collections.abc import Collection, Generator, Hashable, Iterable, Mapping
 
 from safeckpt.engine import at_exit
 from safeckpt.engine.mirror.target import Target, tell
 from safeckpt.errors import ConflictError, CorruptCheckpointError
+from safeckpt.format.notes import Notes
 from safeckpt.format.stored import Stored
 from safeckpt.policy.retention import Candidate, Retention
 from safeckpt.progress import progress_bar
@@ -40,6 +41,7 @@ class Uploader:
         self._lock = threading.Lock()  # so that what is chosen for a copy does not expire
         self._wanted: list[Name] = []  # oldest first
         self._lasting: set[Name] = set()
+        self._parting: list[Name] = []  # expired, with notes that are yet to be sent
         self._done: set[Name] = set()  # by full name: it has them, expired them or cannot get them
         self._copying: Name | None = None
         self._had_latest = False  # whether the last copy was of the latest
@@ -58,20 +60,29 @@ class Uploader:
     def _key(self) -> Hashable:
         return os.getpid(), self.root.store.identity(self.root.path)
 
-    def offer(self, kept: list[Candidate]) -> tuple[Collection[Name], Collection[Name]]:
-        """These stay in the source, and are to be copied.
+    def offer(
+        self, kept: list[Candidate], leaving: Mapping[Name, Notes] = {}
+    ) -> tuple[Collection[Name], Collection[Name]]:
+        """``kept`` stay in the source, and are to be copied.
 
-        Returns what is being copied now, and all that has yet to be.
+        One may be ``leaving`` because of a note, such as an unpin, that the mirror has to get too.
+        Returns what is still in use, and all that has yet to be copied.
         """
         lasting = {each.name for each in self._retention.lasting(kept)}
         names = [name for each in kept if (name := Name.parse(each.name))]
         with self._lock:
             self._wanted, self._lasting = names, {n for n in names if str(n) in lasting}
-            copying = [self._copying] if self._copying else []
-            awaited = {*copying, *self._lacking(names)}
+            self._parting = [
+                name
+                for name, notes in leaving.items()
+                if name.full in self._done or name[:2] != self.target.keeper.identity
+                if not self.target.has_had(name, notes)
+            ]
+            in_use = [*self._parting, *([self._copying] if self._copying else [])]
+            awaited = {*in_use, *self._lacking(names)}
         at_exit.watch(self, self._finish)
         self.start()
-        return copying, awaited
+        return in_use, awaited
 
     def _lacking(self, names: Iterable[Name]) -> list[Name]:
         return [name for name in names if name.full not in self._done]
@@ -188,7 +199,7 @@ class Uploader:
 
     def _copy_next(self, waits: int) -> None:
         target = self.target
-        held = target.send_notes(self._wanted, target.contents())
+        held = target.send_notes(self._wanted, self._parting, target.contents())
         self._done = {name.full for name in (*held, *target.keeper.expired, *self.damaged)}
         self._waits_checked = waits
         name = self._choose()
