@@ -45,6 +45,12 @@ def cut_module(item: StoredObject, keeps: Callable[[str], bool]) -> StoredObject
     return StoredObject(kind=item.kind, state=_cut(item.state, keeps), notes=notes)
 
 
+def with_modes(item: StoredObject, own: StoredObject) -> StoredObject:
+    """Stages have paths in common, such as the root, and each has its own mode there."""
+    notes = _with(item.notes, {"eval": children(own.notes).get("eval")})
+    return StoredObject(kind=item.kind, state=item.state, notes=notes)
+
+
 def cut_optimizer(
     item: StoredObject,
     holds: Callable[[str], bool],

@@ -57,6 +57,8 @@ class Shared:
     save_frozen: bool = True
     #: The ids of the tensors that the registered optimizers hold.
     optimized: Callable[[], set[int]] = set
+    #: The gradients of the registered parameters, and the state of the registered optimizers.
+    moments: Callable[[], Iterable[torch.Tensor]] = tuple
     #: While the manager is being built, each module's parameters, to spare a second walk.
     just_found: dict[str, Any] = field(default_factory=dict)
     guard: Guard = field(default_factory=Guard)
@@ -89,6 +91,10 @@ class Restoring:
     expected: list[Any] = field(default_factory=list)
     #: Takes back what a check has changed for the sake of later checks.
     after_checks: ExitStack = field(default_factory=ExitStack)
+    #: By name, each live tensor that will be overwritten, with its saved value.
+    writes: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    #: Whether users' objects load their state first, and so may move a module's tensors.
+    runs_own_code: bool = False
     problems: list[str] = field(default_factory=list)
     overruled: list[str] = field(default_factory=list)  # the script's values that gave way
     notices: list[str] = field(default_factory=list)

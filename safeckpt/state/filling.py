@@ -20,6 +20,7 @@ from safeckpt.format.tree import tensor_nodes
 from safeckpt.state import dtensor
 from safeckpt.state.base import distinct
 from safeckpt.state.modules.fit import place
+from safeckpt.state.overlaps import clusters
 
 #: Smaller arrays are held, and so is a smaller state unless the limit forbids it.
 _LEAST_BYTES, _LEAST_STATE = 16 << 10, 64 << 20
@@ -55,9 +56,11 @@ class Filling:
         trees: Any,
         limit: int | None,
         progress: bool | None,
+        tensors: Iterable[torch.Tensor],
     ) -> None:
         """``found`` is as ``Adapter.homes`` gives it, and ``trees`` are all that will be read.
 
+        Of the live ``tensors``, those that share a part of their memory are not filled.
         With no ``limit`` it reads once, and takes only the shards that would be staged on a device.
         """
         # Well under the limit, since the allocator keeps a few pieces that have been freed.
@@ -74,12 +77,14 @@ class Filling:
         places = {
             name: {place(h.local) if h else None for h in each} for name, each in homes.items()
         }
+        shared = ({*map(place, each.values())} for each in clusters(enumerate(tensors)))
+        overlapping = {at for each in shared if len(each) > 1 for at in each}
         users = Counter(at for each in places.values() for at in each)
         self._homes = {
             name: home
             for name, (home, *others) in homes.items()
             if home and len(others) + 1 == len(nodes[name]) and len(places[name]) == 1
-            if users[place(home.local)] == 1
+            if users[place(home.local)] == 1 and place(home.local) not in overlapping
         }
         boxes = {name: home.box for name, home in self._homes.items()}
         self._held = {} if limit else fetch(view, boxes, boxes, progress)

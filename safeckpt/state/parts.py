@@ -7,6 +7,7 @@ from safeckpt.errors import MismatchError, bullets
 from safeckpt.format import unions
 from safeckpt.format.manifest import StoredObject, checksum
 from safeckpt.format.stored import View
+from safeckpt.format.tree import children
 from safeckpt.state.checksum import Agree
 from safeckpt.state.modules.adapter import ModuleAdapter
 from safeckpt.state.optim.optimizer import OptimizerAdapter
@@ -40,15 +41,16 @@ def _names(registry: Registry) -> set[str]:
 
 def cut(
     view: View, registry: Registry, renaming: Renaming, elsewhere: set[str]
-) -> tuple[set[str], set[int]]:
+) -> tuple[set[str], set[int], bool]:
     """Changes the view.
 
-    Returns the optimizers whose state has yet to be dealt to the ranks, and by the id of their
-    groups those that hold another stage of the model than any that was saved.
+    Returns the optimizers whose state has yet to be dealt to the ranks; by the id of their
+    groups, those that hold another stage of the model than any that was saved; and whether this
+    rank has another stage than it had.
     """
     is_resized, dealt = view.stored.summary.world_size != len(registry.ranks or [0]), set()
     has_stages = elsewhere or any(each.kind == "module" for each in view.parts.values())
-    regrouped = set()
+    regrouped, is_resplit = set(), False
 
     def is_here(stored: str) -> bool:
         """What no rank has stays, to be made or reported."""
@@ -61,15 +63,19 @@ def cut(
     for name, item in view.objects.items():
         adapter = registry.adapters.get(renaming(name))
         if item.kind == "module" and elsewhere:
-            view.objects[name] = unions.cut_module(item, _below(name, is_here))
+            stage, own = unions.cut_module(item, _below(name, is_here)), view.parts.get(name)
+            is_same = own is not None and set(unions.keys_of(own)) == set(unions.keys_of(stage))
+            view.objects[name] = unions.with_modes(stage, own) if own and is_same else stage
+            is_resplit = is_resplit or bool(own and not is_same)
         elif item.kind == "optimizer" and isinstance(adapter, OptimizerAdapter):
             own = view.parts.get(name)
             if not (own or elsewhere or adapter.deals_by_itself):
                 continue
             held, updated = adapter.names()
             count = sum(len(group["params"]) for group in adapter.target.param_groups)
-            is_same = own and not is_resized and _is_same_part(own, held, count, renaming)
-            if own and is_same and not adapter.deals_by_itself and _may_deal(adapter, view, name):
+            is_same = bool(own and not is_resized and _is_same_part(own, held, count, renaming))
+            was_zero = "zero" in children(item.notes)  # its inner class needs every rank's state
+            if own and is_same and not (adapter.deals_by_itself or was_zero):
                 view.objects[name] = unions.cut_optimizer(own, is_here, is_here, count)
                 continue
             theirs, groups = held - updated, adapter.target.param_groups
@@ -82,8 +88,9 @@ def cut(
                 len(groups),
                 has_empty=not all(group["params"] for group in groups),
             )
-            dealt.update([adapter.name] if name in view.stored.body.dealt else [])
-    return dealt, regrouped
+            if name in view.stored.body.dealt and (adapter.deals_by_itself or not was_zero):
+                dealt.add(adapter.name)
+    return dealt, regrouped, is_resplit
 
 
 def _below(name: str, is_here: Callable[[str], bool]) -> Callable[[str], bool]:
@@ -93,12 +100,6 @@ def _below(name: str, is_here: Callable[[str], bool]) -> Callable[[str], bool]:
 def _is_same_part(own: StoredObject, held: set[str], count: int, renaming: Renaming) -> bool:
     """The saved run may have added groups since it was built."""
     return len(held.intersection(map(renaming, unions.parameters_of(own)))) == count
-
-
-def _may_deal(adapter: OptimizerAdapter, view: View, name: str) -> bool:
-    """False where one of torch's own takes over from ZeRO, and so needs every rank's state."""
-    is_stock = type(adapter.target).__module__.startswith("torch.optim")
-    return bool(view.stored.body.local) or not (is_stock and name in view.stored.body.dealt)
 
 
 def check_local(view: View, names: list[str], selection: Selection, reason: str) -> None:

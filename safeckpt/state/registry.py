@@ -13,7 +13,7 @@ from safeckpt.interrupts import uninterrupted
 from safeckpt.state.accelerate.adapter import AcceleratorAdapter
 from safeckpt.state.base import Action, Adapter, Shared
 from safeckpt.state.checksum import Agree, Parts, combine
-from safeckpt.state.copies import same
+from safeckpt.state.copies import leaves, same
 from safeckpt.state.dtensor import Unsharder
 from safeckpt.state.gradients import Gradients
 from safeckpt.state.kinds import classify, classify_parts, members
@@ -56,6 +56,7 @@ class Registry:
         me = weakref.proxy(self)  # no cycle, so that a dropped manager frees its objects at once
         shared = Shared(self.gradients, lambda: me.parameters(), lambda: me.tensors(), ranks)
         shared.save_frozen, shared.optimized = save_frozen, lambda: me._optimized()
+        shared.moments = lambda: me._moments()
         self.guard, self._save_frozen = shared.guard, save_frozen
         self.extra = ExtraAdapter("extra", {}, shared)
         self.adapters: dict[str, Adapter[Any]] = {}
@@ -123,6 +124,11 @@ class Registry:
     def _optimized(self) -> set[int]:
         groups = [g for each in self.of(OptimizerAdapter) for g in each.target.param_groups]
         return {id(tensor) for group in groups for tensor in group["params"]}
+
+    def _moments(self) -> Iterator[torch.Tensor]:
+        gradients = [each.grad for each in self.parameters().values() if each.is_leaf]
+        states = [list(each.local.state.values()) for each in self.of(OptimizerAdapter)]
+        return filter(torch.is_tensor, leaves([gradients, states]))
 
     def before_restore(self) -> None:
         for adapter in self.adapters.values():

@@ -19,19 +19,21 @@ from safeckpt.format.stored import Stored, View
 from safeckpt.format.tree import children
 from safeckpt.format.values import Target, decoder_for, exists
 from safeckpt.interrupts import uninterrupted
-from safeckpt.state import dtensor, parts
+from safeckpt.state import dtensor, overlaps, parts
 from safeckpt.state.base import Action, Adapter, Restoring, Saved
 from safeckpt.state.checksum import Agree
 from safeckpt.state.config import Config
 from safeckpt.state.filling import Filling, limit_for
 from safeckpt.state.modules import frozen
 from safeckpt.state.modules.adapter import ModuleAdapter
+from safeckpt.state.modules.pipelines import undo_shape_inference
 from safeckpt.state.registry import RESERVED, Registry
 from safeckpt.state.remedy import Remedy, for_objects
 from safeckpt.state.renamed import Renamed
 from safeckpt.state.selection import Renaming, Selection, prefixes_of
 
 _UNCHANGED = "Nothing was changed."
+_USERS = ("stateful", "container", "tensor")
 
 _log = logging.getLogger("safeckpt")
 
@@ -82,7 +84,7 @@ class Restore:
             )
         saved_size, self._size = stored.summary.world_size, len(registry.ranks or [0])
         view = View(stored, rank % saved_size)
-        dealt, regrouped = parts.cut(view, registry, renaming, elsewhere)
+        dealt, regrouped, is_resplit = parts.cut(view, registry, renaming, elsewhere)
         modules = [adapter.name for adapter in registry.of(ModuleAdapter)]
         renamed = self._renamed = Renamed(view, renaming, modules)
         self._given = Remedy(renaming.rules, list(map(str, skip)))
@@ -112,10 +114,12 @@ class Restore:
             skipped=frozenset(self._skipped),
             selection=selection,
             is_renaming=bool(renaming),
+            runs_own_code=any(adapter.kind == "stateful" for adapter in adapters),
         )
+        self._has_stepped_stages = bool(elsewhere and stored.summary.step)
         items = renamed.objects
         nodes = {a.name: (items[a.name].state, items[a.name].notes) for a in adapters}
-        self._note_losses(stored, adapters)
+        self._note_losses(stored, adapters, is_resplit=is_resplit)
         limit = limit_for(view, memory_limit, prefers_none=is_near)
         outlines = self._outlines(view, adapters, nodes) if dtensor.in_use() or limit else {}
         trees, self._filling = list(map(list, nodes.values())), None
@@ -125,7 +129,7 @@ class Restore:
             )
             with uninterrupted():
                 found = list(homes)
-            self._filling = Filling(view, found, trees, limit, progress)
+            self._filling = Filling(view, found, trees, limit, progress, registry.tensors())
         stand_ins = self._filling.stand_ins if self._filling else {}
         decoder = decoder_for(view, trees, self._targets(outlines), progress, stand_ins=stand_ins)
         self._saved_on: dict[int, tuple[weakref.ref[torch.Tensor], torch.device]] = {}
@@ -144,6 +148,8 @@ class Restore:
                 with uninterrupted(), self._blaming(adapter, _UNCHANGED):
                     saved = renamed(adapter.name, saved)
                     self._actions.append((adapter, adapter.check(saved, self._restoring)))
+        self._restoring.problems += overlaps.conflicts(self._restoring.writes)
+        self._restoring.writes.clear()  # so that each action frees its tensors
         remedies = self._restoring.remedies
         is_curable = remedies and None not in remedies
         self._refuse(
@@ -171,20 +177,29 @@ class Restore:
         self._refuse(problems, for_objects(*odd, may_rename=not self._given.rename))
         return [self._registry.adapters[name] for name in live]
 
-    def _note_losses(self, stored: Stored, adapters: list[Adapter[Any]]) -> None:
-        """Of state that differed between the ranks, and cannot be dealt to another number."""
+    def _note_losses(
+        self, stored: Stored, adapters: list[Adapter[Any]], *, is_resplit: bool
+    ) -> None:
+        """Of state that differed between the ranks, and cannot be dealt to them anew."""
         then, restoring = stored.summary.world_size, self._restoring
         joined = {self._renamed.homes.get(name) for name in stored.body.unions}
-        lost = [a for a in adapters if a.name in restoring.per_rank - joined and restoring.resized]
+        apart = [a for a in adapters if a.name in restoring.per_rank - joined]
+        lost = apart if restoring.resized else []
         text = (
             f"{{}} differed between the {then} ranks that saved {self._where}, and there are "
             f"{self._size} now. Each rank gets the state of one of those, and that of any rank "
             "that is gone is lost."
         )
-        own = [a.name for a in lost if a.kind in ("optimizer", "stateful", "container", "tensor")]
+        own = [a.name for a in lost if a.kind in ("optimizer", *_USERS)]
         if own and (then > self._size or any(a.kind == "optimizer" for a in lost)):
             restoring.notices.append(
                 f"{text.replace('{}', ', '.join(own), 1)} All-reduce totals before saving."
+            )
+        elif is_resplit and (own := [a.name for a in apart if a.kind in _USERS]):
+            restoring.notices.append(
+                f"{', '.join(own)} differed between the stages that saved {self._where}, and the "
+                "model is split otherwise now. It stays with the rank, and does not follow the "
+                "layers. Keep what belongs to a layer in a module, such as a copy of the stage."
             )
         elif lost and then > self._size:
             _log.info("%s", text.replace("{}", ", ".join(a.name for a in lost), 1))
@@ -302,6 +317,8 @@ class Restore:
                 done.append(adapter.name)
         for adapter in self._registry.adapters.values():
             adapter.after_restore()
+        if self._has_stepped_stages:
+            undo_shape_inference(self._registry.of(ModuleAdapter))
         for notice in self._restoring.afterwards:
             warn(notice)
 

@@ -17,6 +17,7 @@ from safeckpt.state.modules import frozen, fsdp, transient
 from safeckpt.state.modules.fit import MISSING, UNEXPECTED, place
 from safeckpt.state.modules.loading import Loading, fillable, identities, shapes
 from safeckpt.state.modules.unwrap import Survey
+from safeckpt.state.overlaps import storage
 from safeckpt.state.parts import check_local
 from safeckpt.state.remedy import Remedy, propose
 from safeckpt.state.renamed import moved, moved_notes
@@ -83,7 +84,8 @@ class Fitting:
         state = {key: each for key, each in wanted["state"].items() if type(each) is Node}
         live = fillable(self._survey, state, notes, self._selection, "")
         homes = [(state[key].outline(), tensor, True) for key, tensor in live.items()]
-        return Filling(nodes[0].view, homes, [each.tree for each in nodes], limit, None)
+        trees = [each.tree for each in nodes]
+        return Filling(nodes[0].view, homes, trees, limit, None, self._survey.tensors().values())
 
     def _named(
         self, weights: Weights, name: str, renaming: Renaming
@@ -137,7 +139,7 @@ class Fitting:
     def _conform(self) -> list[str]:
         """Give the values the model's dtypes and shards. The result lists the casts."""
         state, casts = self._state, []
-        own = {_storage(tensor) for tensor in self._survey.tensors().values()} - {None}
+        own = set(map(storage, self._survey.tensors().values())) - {0}
         for key, value in self._selection.taken(state).items():
             target: Any = self._live.get(key)
             is_pair = torch.is_tensor(value) and torch.is_tensor(target) and not is_lazy(target)
@@ -150,7 +152,7 @@ class Fitting:
             if value.dtype != target.dtype and value.shape == target.shape and not is_quantized:
                 casts.append(f"{key}: {value.dtype} to {target.dtype}")
                 value = value.to(target.dtype)
-            elif _storage(value) in own and place(value) != (place(target) or ()):
+            elif storage(value) in own and place(value) != (place(target) or ()):
                 value = value.clone()  # it is the model's own, and may be written to first
             state[key] = dtensor.shard_like(value, target)
         if metadata := getattr(state, METADATA, None):
@@ -191,9 +193,3 @@ def _fill_ties(state: dict[str, Any], named: Mapping[str, torch.Tensor]) -> None
     """Safetensors files hold a tied tensor under one of its names only."""
     values = {id(tensor): state[key] for key, tensor in named.items() if key in state}
     state.update({k: values[id(p)] for k, p in named.items() if k not in state and id(p) in values})
-
-
-def _storage(tensor: torch.Tensor) -> int | None:
-    block = dtensor.local_block(tensor) if dtensor.is_dtensor(tensor) else None
-    tensor = block[0] if block else tensor
-    return tensor.untyped_storage().data_ptr() if place(tensor) else None

@@ -1,5 +1,6 @@
 """Pipeline stages, local experts, ZeRO and other optimizers that deal their state."""
 
+import copy
 import os
 import signal
 import threading
@@ -253,3 +254,99 @@ def test_many_ranks_connect_in_blocks_and_wait_for_no_deletion(run, tmp_path):
     assert len(list(tmp_path.glob("step-*"))) == 1
     run(5, in_blocks, tmp_path, True, statuses=[1, 1, 1, 9, 1])
     assert max(tiers.peers(each, 4096) for each in range(4096)) == 126
+
+
+class Foreign(torch.optim.AdamW):
+    pass
+
+
+def from_zero(root):
+    model = Layers()
+    for each in model.parameters():
+        dist.broadcast(each.data, 0)
+        each.grad = torch.ones_like(each)
+    (zero := ZeroRedundancyOptimizer(model.parameters(), Foreign)).step()
+    CheckpointManager(root, model=model, optimizer=zero).save()
+    inner = Foreign(model.parameters())
+    CheckpointManager(root, model=model, optimizer=inner).restore()
+    return len(inner.state)
+
+
+def test_any_inner_class_gets_all_of_zeros_state(run, tmp_path):
+    assert run(2, from_zero, tmp_path) == [24, 24]
+
+
+def inferring(root, steps):
+    model = Layers(rank(), size())
+    schedule = ScheduleGPipe(
+        PipelineStage(model, rank(), size(), torch.device("cpu")), 2, nn.functional.mse_loss
+    )
+    with CheckpointManager(root, model=model) as ckpt:
+        ckpt.restore()
+        while ckpt.global_step < steps:
+            x = torch.ones(4, 4)
+            schedule.step(target=x) if rank() else schedule.step(x)
+            ckpt.step()
+    return [int(each) for each in model.buffers()]
+
+
+def inferring_twice(root):
+    inferring(root / "run", 1)
+    return inferring(root / "run", 2), inferring(root / "whole", 2)
+
+
+def test_a_pipeline_that_infers_its_shapes_resumes_exactly(run, tmp_path):
+    assert all(resumed == unbroken for resumed, unbroken in run(2, inferring_twice, tmp_path))
+
+
+def restaged(root):
+    def stage(parts):
+        model = nn.ModuleDict({key: nn.Linear(2, 2) for key in parts[rank()]})
+        return model, CheckpointManager(root, model=model, objects={"own": {"keys": [*model]}})
+
+    model, ckpt = stage(["ab", "c"])
+    model.train(rank() == 1)
+    ckpt.save(), ckpt.close()
+    model, ckpt = stage(["ab", "c"])
+    ckpt.restore()
+    with pytest.warns(safeckpt.CheckpointWarning, match="own differed between the stages"):
+        stage(["a", "bc"])[1].restore()
+    return model.training
+
+
+def test_a_stage_keeps_its_mode_and_another_split_warns_of_its_objects(run, tmp_path):
+    assert run(2, restaged, tmp_path) == [False, True]
+
+
+def onto_stages(root):
+    seed_all(0)
+    model = Layers().requires_grad_(False)
+    if rank() == 0:
+        CheckpointManager(root, model=model, save_frozen=False, process_group="local").save(3)
+    dist.barrier(), seed_all(0)
+    stage = Layers(rank(), size()).requires_grad_(False)
+    return CheckpointManager(root, model=stage).restore().step
+
+
+def test_stages_check_a_base_that_the_whole_model_left_out(run, tmp_path):
+    assert run(2, onto_stages, tmp_path) == [3, 3]
+
+
+def beside_its_state_dict(root):
+    def job():
+        seed_all(0)
+        model = fully_shard(nn.Linear(4, 4), mesh=init_device_mesh("cpu", (size(),)))
+        best = {"weights": model.state_dict()}
+        return model, best, CheckpointManager(root, model=model, objects={"best": best})
+
+    model, best, ckpt = job()
+    best["weights"] = copy.deepcopy(best["weights"])
+    model.bias.detach().fill_(7)
+    ckpt.save(), ckpt.close()
+    model, best, ckpt = job()
+    ckpt.restore()
+    return [each.full_tensor().eq(7).all().item() for each in (model.bias, best["weights"]["bias"])]
+
+
+def test_a_held_state_dict_does_not_overwrite_a_sharded_model(run, tmp_path):
+    assert run(2, beside_its_state_dict, tmp_path) == [[True, False]] * 2

@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from safeckpt.format.subclasses import inner_tensors
 from safeckpt.state.dtensor import is_dtensor
+from safeckpt.state.overlaps import span
 from safeckpt.torch_private.dtensor import local
 from safeckpt.torch_private.tensors import plain_view, version
 
@@ -21,7 +22,7 @@ class Doubt(Exception):
 
 
 def is_small(tensor: torch.Tensor) -> bool:
-    return _is_dense(tensor) and _span(tensor) * tensor.element_size() <= SMALL_BYTES
+    return _is_dense(tensor) and span(tensor) * tensor.element_size() <= SMALL_BYTES
 
 
 def may_be_numpys(tensor: torch.Tensor) -> bool:
@@ -33,11 +34,6 @@ def may_be_numpys(tensor: torch.Tensor) -> bool:
 def _is_dense(tensor: torch.Tensor) -> bool:
     is_odd = tensor.is_nested or tensor.is_quantized or tensor.is_meta
     return type(tensor) in _PLAIN and tensor.layout is torch.strided and not is_odd
-
-
-def _span(tensor: torch.Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
 
 
 def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -87,8 +83,10 @@ class _Gathering:
 
 def _run(tensor: torch.Tensor, most: int) -> torch.Tensor:
     """Values from the middle of its memory."""
-    count = min(most, span := _span(tensor))
-    return tensor.detach().as_strided((count,), (1,), tensor.storage_offset() + (span - count) // 2)
+    count = min(most, whole := span(tensor))
+    return tensor.detach().as_strided(
+        (count,), (1,), tensor.storage_offset() + (whole - count) // 2
+    )
 
 
 class Copies:
@@ -98,7 +96,7 @@ class Copies:
         self._tensors = tensors
         self._places = self._places_now()
         with torch.inference_mode(False):
-            self._gathering = _Gathering([_run(each, _span(each)) for each in tensors])
+            self._gathering = _Gathering([_run(each, span(each)) for each in tensors])
             pairs = zip(tensors, self._gathering.copies, strict=True)
             self.by_id = {id(t): copy.as_strided(t.shape, t.stride()) for t, copy in pairs}
 

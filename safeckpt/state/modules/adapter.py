@@ -28,7 +28,7 @@ from safeckpt.state.modules.fit import place
 from safeckpt.state.modules.frozen import Base
 from safeckpt.state.modules.loading import Loading, fillable, identities
 from safeckpt.state.modules.structure import Structure, retie
-from safeckpt.state.modules.unwrap import Survey
+from safeckpt.state.modules.unwrap import Survey, has_extra_state
 from safeckpt.state.replay import hold_tensors
 from safeckpt.state.selection import Selection
 from safeckpt.state.trainables import Trainables, freeze, frozen_in
@@ -163,6 +163,7 @@ class ModuleAdapter(Adapter[nn.Module]):
             restoring.remedies.append(remedy and remedy.below(self.name))
             return nothing
         restoring.expected.append(loading.expected)
+        restoring.writes |= loading.writes()
         restoring.skipped_fits |= loading.skipped()
         survey, evaluating = loading.survey, set(notes["eval"])
         if not (restoring.resized and self.name in restoring.per_rank):  # they may name the rank
@@ -179,7 +180,7 @@ class ModuleAdapter(Adapter[nn.Module]):
         apply_fsdp = fsdp.check(self.name, self.target, survey.parameters, notes, restoring)
 
         def apply() -> None:
-            if notice := loading.apply()[1]:
+            if notice := loading.apply(may_have_moved=restoring.runs_own_code)[1]:
                 restoring.afterwards.append(notice)
             if changed:
                 retie(self.survey(), selection.taken(changed, prefix), stored)
@@ -205,7 +206,9 @@ class ModuleAdapter(Adapter[nn.Module]):
         evaluating, undo_trainables = survey.evaluating(), self._trainables.hold(survey.parameters)
         modules, undo_ddp = survey.modules.values(), ddp.hold(self.wrappers())
         slots = [(each, *item) for each in modules for item in buffers(each).items()]
-        extras = [(each, copied(each.get_extra_state())) for each in modules if _has_extra(each)]
+        extras = [
+            (each, copied(each.get_extra_state())) for each in modules if has_extra_state(each)
+        ]
         tensors = (*self.target.named_buffers(), *survey.parameters.items())
         undo_tensors = hold_tensors(((f"{self.name}.{k}", v) for k, v in tensors), _HELD_BYTES)
 
@@ -244,9 +247,3 @@ def _parameters_in(state: dict[str, Any], named: dict[str, nn.Parameter]) -> dic
         places = {id(value): place(value) for value in state.values()}
         found |= {key: renamed[at] for key, at in places.items() if at and at in renamed}
     return found
-
-
-def _has_extra(module: nn.Module) -> bool:
-    return type(module).set_extra_state is not nn.Module.set_extra_state and not isinstance(
-        module, torch.jit.ScriptModule
-    )

@@ -141,7 +141,11 @@ def verify(expected: list[Expected], agree: Agree, where: str) -> None:
         return parts, faults
 
     def decide(ranks: list[tuple[Parts, dict[str, str]]]) -> tuple[dict[str, str], dict[str, str]]:
-        return combine([each[0] for each in ranks]), {k: v for r in ranks for k, v in r[1].items()}
+        checksums: dict[str, str] = {}
+        faults = {k: v for _, found in ranks for k, v in found.items()}
+        for key in {k for parts, _ in ranks for k in parts}.difference(faults):  # a stage has some
+            checksums |= combine([{key: parts[key]} for parts, _ in ranks if key in parts])
+        return checksums, faults
 
     checksums, faults = agree(work, decide)
     lines, skip = [], []

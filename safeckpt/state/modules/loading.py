@@ -15,7 +15,7 @@ from safeckpt.state.modules.fit import UNEXPECTED, identical, load, misfits, own
 from safeckpt.state.modules.frozen import Expected
 from safeckpt.state.modules.staging import Staging
 from safeckpt.state.modules.structure import Structure
-from safeckpt.state.modules.unwrap import Survey
+from safeckpt.state.modules.unwrap import Survey, has_extra_state
 from safeckpt.state.remedy import Remedy, propose
 from safeckpt.state.selection import Selection
 from safeckpt.torch_private.modules import EXTRA_STATE, IncompatibleKeys
@@ -51,10 +51,12 @@ def fillable(
     tensors, made = survey.tensors(), notes.get("made", ())
     with survey.unwrapped() as module:
         plain = {k: v for k, v in tensors.items() if owner_with_logic(module, k) is None}
+    # set_extra_state() may make or initialize layers, before torch loads them.
+    rebuilt = tuple(f"{k}.".lstrip(".") for k, m in survey.modules.items() if has_extra_state(m))
     return {
         key: tensor
         for key, tensor in selection.taken(plain, prefix).items()
-        if key in stored and key not in made and not is_lazy(tensor)
+        if key in stored and key not in made and not (is_lazy(tensor) or key.startswith(rebuilt))
     }
 
 
@@ -137,9 +139,16 @@ class Loading:
             if self._selection.skips(key, prefix) and type(stored.get(key)) is not LeftOut
         }
 
-    def apply(self) -> tuple[IncompatibleKeys, str | None]:
+    def writes(self) -> dict[str, tuple[Any, Any]]:
+        keys = (key for key in self._tensors if key in self._state and key not in self._kept)
+        return {self._prefix + key: (self._tensors[key], self._state[key]) for key in keys}
+
+    def apply(self, *, may_have_moved: bool = False) -> tuple[IncompatibleKeys, str | None]:
         """Returns the keys that only one side has, and a warning if some did not come back."""
         self.staging.turn(True)
+        if may_have_moved:
+            self.survey = self.survey.anew()
+            self._fit()
         live, state = self._live, self._state
         with self.survey.unwrapped() as module:
             result, unread = load(module, live, state, self._tensors, self._kept)

@@ -130,3 +130,9 @@ class Survey:
             while wrapper is not inner:
                 wrapper.training = getattr(inner, "training", False)
                 (wrapper,) = wrapper.children()
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state and not isinstance(
+        module, torch.jit.ScriptModule
+    )

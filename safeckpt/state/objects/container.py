@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from safeckpt.state.copies import (
     restored_instance,
     same,
 )
+from safeckpt.state.overlaps import holds, storage
 from safeckpt.state.replay import redecoded, refilled, skeleton
 from safeckpt.torch_private.tensors import attributes_of
 
@@ -59,6 +60,8 @@ class ContainerAdapter(Adapter[Any]):
         #: While loading, by id: the views in it now, and the saved tensors that were views.
         self._views: set[int] = set()
         self._were_views: set[int] | None = None
+        #: Likewise, the views of gradients and of optimizers' state.
+        self._moments: set[int] = set()
         #: While restoring, by id: what other containers have filled.
         self._filled: Collection[int] = ()
 
@@ -70,14 +73,16 @@ class ContainerAdapter(Adapter[Any]):
             state = dict(state) if isinstance(state, dict) else list(state)
         if self.members:
             state = _standing_in(state, {id(value): key for key, value in self.members.items()})
-        views = self._find_views(state)
+        views = self._find_views(state, self.shared.tensors)
         return Captured(state, {"views": views} if views else None)
 
-    def _find_views(self, state: Any) -> list[torch.Tensor]:
+    def _find_views(
+        self, state: Any, of: Callable[[], Iterable[torch.Tensor]]
+    ) -> list[torch.Tensor]:
         """The tensors whose memory is a registered object's, as those of a ``state_dict()``."""
         tensors = [tensor for tensor in _tensors(state) if self._keeps(tensor)]
-        taken = set(map(_storage, self.shared.tensors())) - {0} if tensors else ()
-        return [tensor for tensor in tensors if _storage(tensor) in taken]
+        taken = set(map(storage, of())) - {0} if tensors else ()
+        return [tensor for tensor in tensors if storage(tensor) in taken]
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         kind = next(kind for kind in (dict, list, deque) if isinstance(self.target, kind))
@@ -105,8 +110,12 @@ class ContainerAdapter(Adapter[Any]):
         With no ``were_views``, this is the replay of an epoch's top. All views stay, and so does
         every object that can: by now the script has read them from the container.
         """
-        views = self._find_views(self.target)  # held here, so that their ids stay theirs
+        # Held here, so that their ids stay theirs.
+        views, moments = (
+            self._find_views(self.target, of) for of in (self.shared.tensors, self.shared.moments)
+        )
         self._views, self._were_views = set(map(id, views)), were_views
+        self._moments = set(map(id, moments))
         self._filled, done = filled, set[int]()
         self._fill(self.target, state, done)
         return done
@@ -168,6 +177,8 @@ class ContainerAdapter(Adapter[Any]):
             return tuple(self._merged(a, b, done) for a, b in zip(old, saved, strict=True))
         elif id(live) in self._views:
             return live if self._were_views is None or id(saved) in self._were_views else saved
+        elif id(live) in self._moments:
+            return live if is_replay or holds(live, saved) else saved
         elif isinstance(live, torch.Tensor) and self._keeps(live) and not misfit(saved, live):
             copy_into(live, saved)
             with_attributes(live, attributes_of(saved) if is_built_in(saved) else {})
@@ -227,11 +238,6 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
                 if isinstance(plain, dict | list | tuple):
                     seen.add(id(item))
                     waiting.append(plain)
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage().data_ptr() if plain else 0
 
 
 def _takes(live: "np.ndarray[Any, Any]", saved: "np.ndarray[Any, Any]") -> bool:

@@ -49,6 +49,7 @@ class TensorAdapter(Adapter[torch.Tensor]):
         if reason := misfit(saved.state, self.target):
             restoring.problems.append(f"{self.name}: {reason}")
             return nothing
+        restoring.writes[self.name] = self.target, saved.state
         apply_trainables = self._trainables.check(self._named, saved.notes, restoring)
 
         def apply() -> None:

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from safeckpt.state import dtensor
-from safeckpt.state.base import copy_into, distinct, misfit
+from safeckpt.state.base import Shared, copy_into, distinct, misfit
 from safeckpt.state.modules.fit import place
 
 
@@ -16,7 +16,7 @@ def _plain(tensor: Any) -> Any:
     return block[0] if block else tensor
 
 
-def own_tensors(optimizer: Optimizer) -> dict[tuple[int, Any], torch.Tensor]:
+def own_tensors(optimizer: Optimizer, shared: Shared) -> dict[tuple[int, Any], torch.Tensor]:
     """By parameter's id and key, those that can be overwritten with no harm to another."""
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     found = {
@@ -30,7 +30,7 @@ def own_tensors(optimizer: Optimizer) -> dict[tuple[int, Any], torch.Tensor]:
         return {}
     others = (_plain(each) for p in parameters for each in (p, p.grad if p.is_leaf else None))
     foreign = {each.untyped_storage().data_ptr() for each in others if place(each)}
-    starts = Counter(plain.data_ptr() for _, plain in found.values())
+    starts = Counter(each.data_ptr() for each in map(_plain, shared.moments()) if place(each))
     return {
         key: value
         for key, (value, plain) in found.items()
@@ -39,9 +39,14 @@ def own_tensors(optimizer: Optimizer) -> dict[tuple[int, Any], torch.Tensor]:
     }
 
 
-def in_place(optimizer: Optimizer, saved: dict[int, Any]) -> dict[int, Any]:
+def loads_plainly(optimizer: Optimizer) -> bool:
+    """Whether only torch's own code runs as it loads."""
+    methods = (type(optimizer).load_state_dict, type(optimizer).__setstate__)
+    return all(each.__module__.startswith("torch.optim") for each in methods)
+
+
+def in_place(own: dict[tuple[int, Any], torch.Tensor], saved: dict[int, Any]) -> dict[int, Any]:
     """The saved state by parameter's id, in the live tensors wherever those fit."""
-    own = own_tensors(optimizer)
     tied = Counter(
         id(v) for each in saved.values() if isinstance(each, dict) for v in each.values()
     )

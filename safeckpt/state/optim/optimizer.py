@@ -26,11 +26,12 @@ from safeckpt.state.omega import resolved
 from safeckpt.state.optim.dealing import Unclaimed
 from safeckpt.state.optim.groups import Group, assign, changes, match, settings, updated
 from safeckpt.state.optim.hyperparameters import reordered
-from safeckpt.state.optim.in_place import in_place, own_tensors
+from safeckpt.state.optim.in_place import in_place, loads_plainly, own_tensors
 from safeckpt.state.optim.shield import Shield
 from safeckpt.state.replay import hold_tensors
 from safeckpt.state.selection import Selection
 from safeckpt.state.trainables import Trainables
+from safeckpt.torch_private.tensors import version
 
 _HELD_BYTES = 64 * 2**20  # of its state, while the top of an epoch runs again
 
@@ -105,6 +106,7 @@ class OptimizerAdapter(Adapter[Optimizer]):
             "built": self._built,
             "parameters": {name: tensor.detach() for name, tensor in loose.items()},
             **self._loose.capture(loose),
+            **({"zero": True} if self.deals_by_itself else {}),
         }
         if waiting := getattr(self.local.state, "waiting", None):
             by_name |= {names[id(parameter)]: value for parameter, value in waiting.items()}
@@ -123,11 +125,9 @@ class OptimizerAdapter(Adapter[Optimizer]):
             yield from ((array, loose.get(name)) for name, array in outline.notes[part].items())
 
     def homes(self, outline: Saved, selection: Selection) -> Iterator[tuple[Any, Any, bool]]:
-        if type(self.local).load_state_dict is not Optimizer.load_state_dict or outline.notes.get(
-            "unclaimed"
-        ):
+        if not loads_plainly(self.local) or outline.notes.get("unclaimed"):
             return
-        registered, own = self.shared.parameters(), own_tensors(self.local)
+        registered, own = self.shared.parameters(), own_tensors(self.local, self.shared)
         for name, values in selection.taken(outline.state["state"]).items():
             if (parameter := registered.get(name)) is not None and isinstance(values, dict):
                 for key, array in values.items():
@@ -234,7 +234,20 @@ class OptimizerAdapter(Adapter[Optimizer]):
             self.target.add_param_group({**settings(group), "params": members})
 
         by_id = {id(tensors[k]): value for k, value in state["state"].items() if k in tensors}
-        by_id = in_place(optimizer, by_id)
+        own = own_tensors(optimizer, self.shared)
+        filled, versions = in_place(own, by_id), list(map(version, own.values()))
+        self._load_state(state, groups, tensors, filled)
+        if versions != list(map(version, own.values())):  # it clears its tensors as it loads
+            self._load_state(state, groups, tensors, by_id)
+
+    def _load_state(
+        self,
+        state: dict[str, Any],
+        groups: list[Group],
+        tensors: dict[str, torch.Tensor],
+        by_id: dict[int, Any],
+    ) -> None:
+        optimizer = self.local
         values = {key: value for key, value in state["state"].items() if key not in tensors}
         before, packed = list(optimizer.param_groups), []
         parameters: list[torch.Tensor] = []
