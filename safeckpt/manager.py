@@ -127,7 +127,7 @@ class CheckpointManager:
         )
         self._tolerance = Tolerance(engine, self._outage)
         self._check, self._rescue = ResumeCheck(engine), Rescue(engine) if save_on_error else None
-        self._phase = _Phase.WATCHFUL
+        self._phase, self._has_lent_extra = _Phase.WATCHFUL, False
         #: The calls of step(): all of them, those before the script's last save() or restore(),
         #: and those before the last such call that has succeeded.
         self._steps = self._steps_asked = self._steps_saved = 0
@@ -146,6 +146,7 @@ class CheckpointManager:
     @property
     def extra(self) -> dict[Any, Any]:
         """The user's own values. They are saved and restored."""
+        self._has_lent_extra = True
         values: dict[Any, Any] = self._checkpointer.registry.extra.target
         return values
 
@@ -488,7 +489,7 @@ class CheckpointManager:
         try:
             self._finish_background()
             self._check.stop(forget=True)
-            before = functools.partial(self._notify, "before_save") if prepares else None
+            before = self._before_rescue if prepares else None
             path = (checkpoint := engine.write(rescue.capture(before))).path
             _log.warning("After the error, step %d was saved to %s", checkpoint.step, path)
             self._notify("on_save", checkpoint)
@@ -500,6 +501,13 @@ class CheckpointManager:
             self._close(is_clean=False)
         except Exception as failure:
             _log.warning("Closing the manager after the error failed with %r", failure)
+
+    def _before_rescue(self) -> None:
+        """What a callback puts in ``extra`` now is of a later moment, even if it looks the same."""
+        self._has_lent_extra = False
+        self._notify("before_save")
+        if self._has_lent_extra:
+            raise Doubt("a callback's before_save sets extra, and the step is over")
 
     def _save_last(self) -> None:
         engine = self._checkpointer

@@ -69,22 +69,25 @@ class Gradients:
             name: ZEROS if is_zero else gradient for name, gradient, is_zero in self._unused(named)
         }
 
-    def keep(self, parameters: Iterable[torch.Tensor]) -> Callable[[], dict[int, Any] | None]:
-        """The result gives what is pending now by its parameter's id, or None if that is lost."""
-        unused = self._unused([(id(each), each) for each in parameters if each.grad is not None])
+    def keep(
+        self,
+        parameters: Iterable[torch.Tensor],
+        watch: Callable[[list[torch.Tensor]], Callable[[], list[int]]],
+    ) -> Callable[[], dict[int, Any] | None]:
+        """The result gives what is pending now by its parameter's id, or None if that is lost.
+
+        What ``watch`` returns tells which of the gradients that it was given have changed since.
+        """
+        unused = list(self._unused((id(p), p) for p in parameters if p.grad is not None))
         # A used gradient is not held, since the loop is about to free it.
-        found = [(k, None if z is True else g, z, version(g)) for k, g, z in unused]
+        zeros = {key: ZEROS for key, _, is_zero in unused if is_zero is True}
+        held = [each for each in unused if each[2] is not True]
+        changed = watch([gradient for _, gradient, _ in held])
 
         def pending() -> dict[int, Any] | None:
-            values: dict[int, Any] = {}
-            for key, gradient, is_zero, then in found:
-                if gradient is None or is_zero:
-                    values[key] = ZEROS
-                elif version(gradient) != then:
-                    return None
-                else:
-                    values[key] = gradient
-            return values
+            if not all(held[at][2] for at in changed()):
+                return None
+            return zeros | {key: ZEROS if is_zero else each for key, each, is_zero in held}
 
         return pending
 

@@ -52,6 +52,21 @@ def test_ranks_that_all_raise_save_the_last_step(run, tmp_path):
     run(2, all_crash, tmp_path)
 
 
+def accumulating(root):
+    model = fully_shard(nn.Embedding(1000, 2))
+    manager = safeckpt.CheckpointManager(root, model=model, save_on_error=True)
+    with pytest.raises(Crash), manager:
+        model(torch.tensor([3])).sum().backward()
+        manager.step()
+        model(torch.tensor([3])).sum().backward()
+        raise Crash
+    assert not safeckpt.checkpoints(root)
+
+
+def test_sharded_gradients_that_have_grown_since_the_step_mean_no_save(run, tmp_path):
+    run(2, accumulating, tmp_path)
+
+
 def one_crashes(root):
     patience, rescue.PATIENCE = rescue.PATIENCE, 0.5
     with pytest.raises(Crash), safeckpt.CheckpointManager(root, save_on_error=True) as ckpt:

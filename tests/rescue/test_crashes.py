@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import safeckpt
+from safeckpt import CheckpointManager
 from safeckpt.cli import main
 from safeckpt.storage.local import LocalStore
 from tests.rescue import crashes
@@ -194,10 +195,49 @@ def test_a_rescue_that_fails_leaves_the_exception_as_it_is(tmp_path, monkeypatch
 def test_a_callback_that_prepares_each_save_is_a_doubt(tmp_path, caplog):
     class Preparing(safeckpt.Callback):
         def before_save(self, manager):
-            manager.extra["count"] = 1
+            manager.extra.pop("count", None)  # which changes nothing, but might have at the step
 
     assert crash_after_a_step(tmp_path, nothing, callbacks=Preparing()) == []
     assert "before_save sets extra" in caplog.text
+
+
+def test_a_write_through_data_to_a_third_of_a_weight_is_seen(tmp_path):
+    def merge(model, _):
+        model.weight.data[:16] += 1
+
+    assert crash_after_a_step(tmp_path, merge, model=nn.Linear(2, 48)) == []
+
+
+def test_pending_gradients_that_are_added_to_through_data_are_seen(tmp_path):
+    model = nn.Linear(2, 2)
+    with pytest.raises(Crash), CheckpointManager(tmp_path, model=model, save_on_error=True) as ckpt:
+        model(torch.ones(2)).sum().backward()
+        ckpt.step()
+        model.weight.grad.data.add_(1)
+        raise Crash
+    assert safeckpt.checkpoints(tmp_path) == []
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.step, self.state_dict = inner.step, inner.state_dict
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_an_optimizer_that_gives_anothers_state_dict(tmp_path, clears):
+    model = nn.Linear(2, 2)
+    inner = torch.optim.Adam(model.parameters(), 0.5)
+    inner.register_state_dict_post_hook(lambda o, state: state | {"rate": o.param_groups[0]["lr"]})
+    ckpt = CheckpointManager(tmp_path, model=model, optimizer=Wrapper(inner), save_on_error=True)
+    with pytest.raises(Crash), ckpt:
+        model(torch.ones(2)).sum().backward()
+        inner.step(), inner.zero_grad(), ckpt.step()
+        inner.param_groups[0]["lr"] = 0.1
+        inner.state[model.bias]["exp_avg"].zero_() if clears else None
+        raise Crash
+    saved = [each.load("optimizer") for each in safeckpt.checkpoints(tmp_path)]
+    assert [(s["param_groups"][0]["lr"], s["rate"]) for s in saved] == [(0.5, 0.5)] * (not clears)
 
 
 def test_a_rescue_is_marked_and_pushes_no_ordinary_checkpoint_out(tmp_path, capsys):

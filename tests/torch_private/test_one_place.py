@@ -21,6 +21,7 @@ OTHERS = {
     *("_register_atexit", "_run_exitfuncs", "_staging"),
     *("_FabricOptimizer", "_FabricModule", "_forward_module", "_FabricDataLoader", "_dataloader"),
     "_keys_to_ignore_on_load_unexpected",
+    "_keys_to_ignore_on_load_missing",
 }
 
 

@@ -28,7 +28,7 @@ class Kept:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
         self.modules = {each.name: KeptModule(each) for each in registry.of(ModuleAdapter)}
-        self.watch = Watch()
+        self.watch, self.gradients = Watch(), Watch()
         self.states = {each.name: Watch() for each in registry.of(OptimizerAdapter)}
 
     def has_hidden_gradients(self) -> bool:
@@ -58,7 +58,9 @@ class Moment:
         large += [*alone.values(), *loose]
         self._parameters += [each for each in (*alone.values(), *loose) if each.is_leaf]
         self._trainable = list(map(_TRAINABLE, self._parameters))
-        self._gradients = registry.gradients.keep(self._parameters)
+        self._gradients = registry.gradients.keep(
+            self._parameters, lambda some: kept.gradients.note([], some).changed
+        )
         small = [
             each
             for each in registry.adapters.values()

@@ -54,10 +54,14 @@ def addresses(tensors: Sequence[torch.Tensor]) -> list[Any]:
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """With those of the tensors inside: FSDP2 adds to a gradient's shard, past the DTensor."""
     try:
-        return list(map(version, tensors))
-    except RuntimeError:
-        return [0 if each.is_inference() else version(each) for each in tensors]
+        if _PLAIN.issuperset(map(type, tensors)):
+            return list(map(version, tensors))
+    except RuntimeError:  # one is from inference mode
+        pass
+    nested = ([each, *(() if type(each) in _PLAIN else _parts(each))] for each in tensors)
+    return [sum(version(each) for each in some if not each.is_inference()) for some in nested]
 
 
 class _Gathering:
@@ -82,11 +86,10 @@ class _Gathering:
 
 
 def _run(tensor: torch.Tensor, most: int) -> torch.Tensor:
-    """Values from the middle of its memory."""
-    count = min(most, whole := span(tensor))
-    return tensor.detach().as_strided(
-        (count,), (1,), tensor.storage_offset() + (whole - count) // 2
-    )
+    """Values from all over its memory. The stride is odd, so as not to keep to one column."""
+    count = min(most, size := span(tensor))
+    stride = (size // max(count, 1) - 1) | 1 if size else 1
+    return tensor.detach().as_strided((count,), (stride,), tensor.storage_offset())
 
 
 class Copies:
@@ -136,15 +139,18 @@ class Signs(NamedTuple):
     versions: list[int]
     samples: list[torch.Tensor]
 
-    def check(self, *, quick: bool = False) -> None:
-        """Raises if one has changed. Being ``quick``, it reads nothing from a device."""
+    def changed(self, *, quick: bool = False) -> list[int]:
+        """The places of those that have. Being ``quick``, it reads nothing from a device."""
         then = zip(self.addresses, self.versions, strict=True)
         now = zip(addresses(self.tensors), versions(self.tensors), strict=True)
         changed = [at for at, (a, b) in enumerate(zip(then, now, strict=True)) if a != b]
-        if not (changed or quick):
-            pairs = zip(_samples(self.tensors), self.samples, strict=True)
-            changed = [at for (at, run), sample in pairs if _bytes(run) != _bytes(sample)]
-        if changed:
+        if quick or len(runs := _samples(self.tensors)) != len(self.samples):
+            return changed
+        pairs = zip(runs, self.samples, strict=True)
+        return changed + [at for (at, run), sample in pairs if _bytes(run) != _bytes(sample)]
+
+    def check(self, *, quick: bool = False) -> None:
+        if changed := self.changed(quick=quick):
             raise Doubt(f"{self.names[changed[0]]} has changed since the last step()")
 
 
@@ -153,4 +159,7 @@ def _samples(tensors: Sequence[torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
 
 
 def _bytes(run: torch.Tensor) -> Any:
-    return run.cpu().view(torch.uint8).tolist()
+    """Value by value from a device, where a strided copy would need memory."""
+    if not (run.is_cpu or run.is_contiguous()):
+        run = torch.stack([each.cpu() for each in run])
+    return run.cpu().contiguous().view(torch.uint8).tolist()
