@@ -2,10 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 try:
+    from tensorboard.compat import tf
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 except ModuleNotFoundError as error:
     if error.name != "tensorboard":
@@ -15,6 +16,7 @@ except ModuleNotFoundError as error:
         name="tensorboard",
     ) from None
 
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from torch.utils.tensorboard import SummaryWriter
 
 from safeckpt.callbacks import Callback
@@ -81,6 +83,8 @@ class _Purge:
         self._files, self._add = files, files.add_event
         self._manager, self._step = weakref.ref(manager), step
         self._since: list[Any] | None = []
+        #: As of the last purge, the tags that were logged again at the restored step.
+        self._repeated: set[str] | None = None
         files.add_event = self._watch
 
     def _watch(self, event: Any, *args: Any, **kwargs: Any) -> None:
@@ -97,14 +101,56 @@ class _Purge:
             self._step = now - 1 if event and event.step == now - 1 else now
         if event and event.step >= self._step:
             since.append(event)
-        if now > self._step:
+        is_over = now > self._step + 1  # till then, a loop may log a step that it has counted
+        if now > self._step and (is_over or self._repeated is None or not event):
+            self._purge(since, self._step)
+        if is_over:
             self.end()
-            first = min([self._step + 1, *(each.step for each in since)])
-            for _ in range(2):  # TensorBoard takes a log's first one for its beginning
-                self._add(Event(step=first, session_log=SessionLog(status=SessionLog.START)))
-            for each in since:  # they are purged too
-                self._add(each, walltime=each.wall_time)
+
+    def _purge(self, since: list[Any], step: int) -> None:
+        """TensorBoard purges whole steps, so what must stay is written again."""
+        repeated = {one.tag for each in since if each.step == step for one in each.summary.value}
+        if repeated == self._repeated:
+            return
+        self._repeated, staying = repeated, []
+        if repeated:
+            self._files.flush()
+            found = _points_at(step, self._files.get_logdir())
+            staying = [each for tag in found if tag not in repeated for each in found[tag]]
+        first = step if repeated else step + 1
+        for _ in range(2):  # TensorBoard takes a log's first one for its beginning
+            self._add(Event(step=first, session_log=SessionLog(status=SessionLog.START)))
+        for each in staying + since:
+            self._add(each, walltime=each.wall_time)
 
     def end(self) -> None:
         if self._since is not None:
             self._since, self._files.add_event = None, self._add
+
+
+def _points_at(step: int, folder: str) -> dict[str, list[Any]]:
+    """By tag, those that no purge has taken, from the last job that logged the tag there."""
+    found: dict[str, list[Any]] = {}
+    for name in sorted(each for each in tf.io.gfile.listdir(folder) if "tfevents" in each):
+        own: dict[str, list[Any]] = {}
+        for event in _events(os.path.join(folder, name)):
+            if event.step <= step and event.session_log.status == SessionLog.START:
+                found, own = {}, {}
+            for value in event.summary.value if event.step == step else ():
+                point = Event(step=step, wall_time=event.wall_time, summary={"value": [value]})
+                own.setdefault(value.tag, []).append(point)
+        found |= own
+    return found
+
+
+def _events(path: str) -> Iterator[Any]:
+    """Up to where a kill tore the file. TensorBoard's own reader takes minutes for a gigabyte."""
+    left = tf.io.gfile.stat(path).length
+    with tf.io.gfile.GFile(path, "rb") as file:
+        # A record is a length of 8 bytes and an event, each followed by a checksum of 4.
+        while 0 < (length := int.from_bytes(file.read(12)[:8], "little")) <= left - 16:
+            left -= length + 16
+            try:
+                yield Event.FromString(file.read(length + 4)[:length])
+            except DecodeError:
+                return

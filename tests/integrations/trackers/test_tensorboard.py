@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -51,7 +52,9 @@ def logged(tag="loss"):
     return found
 
 
-def train(board, value, *, crash=None, habit="from 1", every=1, which="latest", start=None):
+def train(
+    board, value, *, crash=None, habit="from 1", every=1, which="latest", start=None, more=()
+):
     is_before, offset = HABITS[habit]
 
     def log():
@@ -60,7 +63,7 @@ def train(board, value, *, crash=None, habit="from 1", every=1, which="latest", 
             board.writer.add_scalar("rate", value, step)
 
     try:
-        with safeckpt.CheckpointManager("root", save_every=4, callbacks=board) as ckpt:
+        with safeckpt.CheckpointManager("root", save_every=4, callbacks=[board, *more]) as ckpt:
             ckpt.restore(which)
             ckpt.global_step = start or ckpt.global_step
             board.writer.add_text("note", "started")
@@ -144,3 +147,22 @@ def test_bad_arguments_and_an_unknown_writer_are_refused_by_name(callback, monke
     monkeypatch.delattr(SummaryWriter, "_get_file_writer")
     with pytest.raises(safeckpt.UnsupportedTypeError, match=r"has no SummaryWriter\._get_file_wr"):
         safeckpt.CheckpointManager("root", callbacks=board).restore()
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_what_was_logged_at_the_restored_step_stays_beside_what_is_logged_again(callback, habit):
+    class Scoring(safeckpt.Callback):
+        def before_save(self, manager):
+            board.writer.add_scalar("score", manager.global_step, manager.global_step)
+
+        def on_restore(self, manager, checkpoint):
+            board.writer.add_scalar("again", 0, manager.global_step)
+
+    for crash in 6, 4, 7, None:
+        board = callback()
+        train(board, 0, crash=crash, habit=habit, more=[Scoring()])
+        with open(max(Path("logs").iterdir()), "ab") as file:
+            file.write(b"torn")
+    assert (logged("score")[:2], logged("again")) == ([(4, 4), (8, 8)], [(0, 0), (4, 0)])
+    first = HABITS[habit][1] + (not HABITS[habit][0])
+    assert logged() == logged("rate") == [(step, 0) for step in range(first, first + 12)]
