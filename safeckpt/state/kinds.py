@@ -145,7 +145,7 @@ def classify(name: str, value: Any, found: dict[str, tuple[type[Adapter[Any]], A
 def classify_parts(name: str, found: dict[str, tuple[type[Adapter[Any]], Any]]) -> list[str]:
     """Add what the accelerator of this name holds, unless it is there. Returns the new names."""
     before = set(found)
-    for part, value in accelerate.parts(name, found[name][1]):
+    for part, value in accelerate.parts(name, found[name][1], [each for _, each in found.values()]):
         if not any(_innermost(value) is known for _, known in found.values()):
             classify(part, value, found)
     return [each for each in found if each not in before]

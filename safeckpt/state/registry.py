@@ -10,7 +10,7 @@ from safeckpt import rng
 from safeckpt.data.loader import attach
 from safeckpt.format.encode import StateEncoder
 from safeckpt.interrupts import uninterrupted
-from safeckpt.state.accelerate.adapter import AcceleratorAdapter
+from safeckpt.state.accelerate.adapter import AcceleratorAdapter, implied
 from safeckpt.state.base import Action, Adapter, Shared
 from safeckpt.state.checksum import Agree, Parts, combine
 from safeckpt.state.copies import leaves, same
@@ -68,6 +68,8 @@ class Registry:
                     f"{', '.join(RESERVED)}."
                 )
             classify(name, value, found)
+        if accelerator := implied([*objects.values(), *(each for _, each in found.values())]):
+            classify("accelerator", accelerator, found)
         accelerators = [name for name, (kind, _) in found.items() if kind is AcceleratorAdapter]
         parts = {name: classify_parts(name, found) for name in accelerators}
         # In order, since an optimizer asks for the parameters of those before it.

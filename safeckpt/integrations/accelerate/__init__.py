@@ -8,6 +8,7 @@ from torch.utils import data
 
 from safeckpt.integrations.accelerate.loader import prepare_loader
 from safeckpt.state.accelerate import private
+from safeckpt.state.accelerate.adapter import OWNERS
 
 __all__ = ["prepare"]
 
@@ -36,4 +37,5 @@ def prepare(
             prepared if len(objects) > 1 else [prepared], objects, strict=True
         )
     )
+    OWNERS.update({each: accelerator for each in results if isinstance(each, data.DataLoader)})
     return results if len(results) > 1 else results[0]

@@ -22,6 +22,7 @@ from torch.utils import data
 
 from safeckpt.data.loader import DataLoader
 from safeckpt.data.position.points import Pass
+from safeckpt.errors import warn
 from safeckpt.integrations.accelerate.dispatch import Dispatch, Item, with_last
 from safeckpt.state.accelerate import private
 from safeckpt.state.accelerate.adapter import PREPARED
@@ -36,6 +37,7 @@ class PreparedLoader(DataLoader[Any]):
     _non_blocking: bool
     _peers = 1  # ranks that must get the same batches, under tensor or context parallelism
     _open_passes = 0
+    _may_be_uneven = False  # until it has warned that one rank may get more batches than another
 
     @property
     def end_of_dataloader(self) -> bool:
@@ -110,11 +112,23 @@ class PreparedLoader(DataLoader[Any]):
             for (batch, position, cursor), stock.end_of_dataloader in marked:
                 if self._device is not None:
                     batch = send_to_device(batch, self._device, non_blocking=self._non_blocking)
+                steps = self._position.loaders.host.steps()
                 yield batch, position, cursor
+                if self._may_be_uneven and not state.sync_gradients:
+                    self._warn_if_stepped(steps)
         finally:
             self._open_passes -= 1
             if not self._open_passes and state.initialized:
                 stock.end()
+
+    def _warn_if_stepped(self, steps: int | None) -> None:
+        """Accelerate needs the same optimizer steps on all ranks, but not the same batches."""
+        if steps != self._position.loaders.host.steps():
+            self._may_be_uneven = False
+            warn(
+                "This loader may give one rank more batches than another, and the job hangs unless "
+                "all call step() equally often. Call it only if accelerator.sync_gradients."
+            )
 
 
 def prepare_loader(
@@ -157,6 +171,10 @@ def prepare_loader(
     prepared._non_blocking = accelerator.non_blocking
     private.mark_prepared(prepared)
     PREPARED[id(stock)] = prepared
+    is_even = isinstance(plain.dataset, IterableDatasetShard) or (
+        accelerator.even_batches and not isinstance(plain.dataset, data.IterableDataset)
+    )
+    prepared._may_be_uneven = accelerator.num_processes > 1 and not (dispatch or is_even)
     return prepared
 
 

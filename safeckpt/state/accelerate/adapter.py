@@ -1,8 +1,10 @@
 """What an ``Accelerator`` holds that decides the next steps."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import torch
 
 from safeckpt.errors import UnsupportedTypeError, warn
 from safeckpt.format.tree import Member
@@ -12,6 +14,8 @@ from safeckpt.state.base import Action, Adapter, Captured, Restoring, Saved, Sha
 
 #: By the id of Accelerate's own loader, the one that ``prepare`` has given in its place.
 PREPARED: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+#: The accelerator of each loader that the script has got from ``prepare``.
+OWNERS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 _USE_PREPARE = (
     "Prepare it with safeckpt's prepare instead:\n"
@@ -39,9 +43,40 @@ def refuse_own_loader(name: str, value: Any) -> None:
     )
 
 
-def parts(name: str, accelerator: Any) -> Iterator[tuple[str, Any]]:
-    """What ``save_state`` would save besides the models, and the loaders that ``prepare`` made."""
+def implied(objects: list[Any]) -> Any:
+    """The accelerator that comes with these registered objects, if they have none."""
+    if any(map(is_accelerator, objects)):
+        return None
+    for loader, accelerator in OWNERS.items():
+        if any(loader is each for each in objects):
+            return accelerator
+    optimizers = imported_types("accelerate.optimizer", "AcceleratedOptimizer")
+    prepared: list[Any] = [each for each in objects if isinstance(each, optimizers)]
+    if any(each.gradient_state.num_steps > 1 for each in prepared):
+        warn(
+            "The Accelerator accumulates gradients and is not registered, so a resume in the "
+            'middle of an accumulation is not exact. Pass objects={"accelerator": accelerator}.'
+        )
+    return None
+
+
+def _is_covered(model: Any, tensors: Iterable[torch.Tensor]) -> bool:
+    """By its tensors, since a model may be registered unwrapped, in parts, or inside another."""
+    return set(map(id, tensors)).issuperset(map(id, _tensors(model)))
+
+
+def _tensors(module: Any) -> list[torch.Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def parts(name: str, accelerator: Any, registered: list[Any]) -> Iterator[tuple[str, Any]]:
+    """What ``save_state`` would save, and the loaders that ``prepare`` made."""
     held = private.held(accelerator)
+    tensors = [t for x in registered if isinstance(x, torch.nn.Module) for t in _tensors(x)]
+    for number, model in enumerate(held.models):
+        if not _is_covered(model, tensors):
+            tensors += _tensors(model)
+            yield f"{name}.models.{number}", model
     if accelerator.scaler is not None:
         yield f"{name}.scaler", accelerator.scaler
     for kind in "optimizers", "schedulers", "objects":
@@ -61,6 +96,7 @@ class AcceleratorAdapter(Adapter[Any]):
         #: Its parts that are stored under names of their own, and not registered otherwise.
         self.members: list[str] = []
         self._objects = list(private.held(target).objects)
+        self._models = len(private.held(target).models)
         self._built = target.gradient_accumulation_steps
 
     def capture(self) -> Captured:
@@ -71,6 +107,13 @@ class AcceleratorAdapter(Adapter[Any]):
                     f"A {type(late).__name__} was given to register_for_checkpointing after the "
                     "manager was built, so it would not be saved. Register it before."
                 )
+        for late in held.models[self._models :]:
+            if not _is_covered(late, self.shared.tensors()):
+                warn(
+                    f"A {type(late).__name__} was prepared after the manager was built, so it is "
+                    "not saved. If training changes it, prepare it before."
+                )
+        self._models = len(held.models)
         # Only the loader whose pass began last ends an accumulation, so their order matters.
         numbers = {id(loader): number for number, loader in enumerate(held.loaders)}
         reading = map(id, self.target.gradient_state.dataloader_references)

@@ -66,3 +66,17 @@ def test_a_crash_loses_one_accumulation_and_every_prepared_loader_goes_on(job, t
     run = functools.partial(job, "training.evaluate_and_crash")
     run(tmp_path / "run", 10)
     assert run(tmp_path / "run") == (9, run(tmp_path / "whole")[1])
+
+
+def test_a_prepared_loader_brings_its_accelerator_and_that_every_model(job, tmp_path):
+    job("training.distil", tmp_path / "run", 1, status=PREEMPTED)
+    assert job("training.distil", tmp_path / "run") == job("training.distil", tmp_path / "whole")
+    assert len(safeckpt.open_checkpoint(tmp_path / "run").load("accelerator")["members"]) == 1
+
+
+def test_an_accelerator_or_a_model_that_is_left_out_is_warned_of(job, tmp_path):
+    job("training.leave_things_out", tmp_path)
+
+
+def test_a_step_at_every_batch_is_warned_of_if_the_ranks_may_get_unequally_many(job, tmp_path):
+    job("training.step_on_uneven_batches", tmp_path, ranks=2)

@@ -106,3 +106,53 @@ def register_its_own_loader(folder):
         safeckpt.UnsupportedTypeError, match=r"integrations\.accelerate import prepare"
     ):
         safeckpt.CheckpointManager(folder, loader=loader)
+
+
+def distil(folder, stop=None):
+    """Only the student is registered, as it was before ``prepare``, and not the accelerator."""
+    seed_all(0)
+    accelerator, student = make_accelerator(4), nn.Linear(4, 1)
+    optimizer, teacher = torch.optim.AdamW(student.parameters(), 0.1), nn.Linear(4, 1)
+    model, teacher, optimizer, loader = prepare(
+        accelerator, student, teacher.requires_grad_(False), optimizer, DataLoader(Points(), 4)
+    )
+    with safeckpt.CheckpointManager(
+        folder, model=student, optimizer=optimizer, loader=loader
+    ) as ckpt:
+        ckpt.restore()
+        for x, *_ in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(nn.functional.mse_loss(model(x), teacher(x)))
+                optimizer.step(), optimizer.zero_grad()
+            teacher.weight.lerp_(student.weight.detach(), 0.1)
+            if ckpt.global_step == stop:
+                strike("SIGTERM")
+            ckpt.step()
+    return bits(dict(student.state_dict()))
+
+
+def leave_things_out(folder):
+    accelerator, model = make_accelerator(2), nn.Linear(4, 1)
+    optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters()))
+    with pytest.warns(safeckpt.CheckpointWarning, match="accumulates gradients and is not reg"):
+        safeckpt.CheckpointManager(folder, model=model, optimizer=optimizer)
+    ckpt = safeckpt.CheckpointManager(folder, model=model, objects={"accelerator": accelerator})
+    accelerator.prepare(model)
+    ckpt.save()
+    accelerator.prepare(nn.Embedding(1, 1))
+    with pytest.warns(safeckpt.CheckpointWarning, match="Embedding was prepared after"):
+        ckpt.save()
+
+
+def step_on_uneven_batches(folder):
+    """First at each optimizer step, with 4 batches on one rank and 3 on the other."""
+    accelerator = make_accelerator(2, even_batches=False)
+    loader = prepare(accelerator, DataLoader(Points(), 4))
+    with safeckpt.CheckpointManager(folder, loader=loader, save_every=1) as ckpt:
+        for _ in loader:
+            with accelerator.accumulate():
+                accelerator.sync_gradients and ckpt.step()
+        with pytest.warns(safeckpt.CheckpointWarning, match="more batches than another"):
+            for _ in loader.take(2):
+                with accelerator.accumulate():
+                    ckpt.step()

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
+from accelerate.state import AcceleratorState
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
@@ -254,6 +255,7 @@ def _warm_up():
         return
     with tempfile.TemporaryDirectory() as folder:
         build(folder, kind=transformers.Trainer, max_steps=1, data="plain").train()
+    AcceleratorState._reset_state(True)  # or Accelerate's jobs would see one rank
     READ.clear()
     gc.freeze()
 
