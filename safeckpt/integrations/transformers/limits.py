@@ -9,6 +9,8 @@ from safeckpt.integrations.transformers import private
 
 #: The same as in the extra.
 VERSIONS = ">=5.27,<5.28"
+#: Callbacks of TRL.
+_AVERAGING = "BEMACallback", "PEFTAdapterEMACallback"
 _INSTALL = f"Install a version that it knows: pip install 'transformers{VERSIONS}'"
 
 
@@ -60,6 +62,12 @@ def check_setup(trainer: Any) -> None:
             f"With a seed, {type(collator).__name__} makes a generator that no checkpoint has, so "
             "a resume will not be exact. Leave its seed out: the trainer's decides the masks."
         )
+    for callback in trainer.callback_handler.callbacks:
+        if any(kind.__name__ in _AVERAGING for kind in type(callback).__mro__):
+            warn(
+                f"{type(callback).__name__} keeps an average of the weights that no checkpoint "
+                "has. A resume starts the average anew, so it will not be exact."
+            )
     if private.buffers_batches(trainer):
         warn(
             f"{type(trainer).__name__} keeps generated batches for later steps, and no checkpoint "

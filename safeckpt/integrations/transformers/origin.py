@@ -52,8 +52,21 @@ def find(request: Any, folder: Path, place: dict[str, Any]) -> Checkpoint | Path
             f"{named} is ahead of {latest.path}, from which the run resumes. To take it over, "
             "give the run another output_dir."
         )
-    elif is_folder and not is_stock and step != last and Path(named).parent.samefile(folder):
-        earlier = _behind(Path(named), root, step, options)
+    elif is_folder and not is_stock and Path(named).parent.samefile(folder):
+        if step != last:
+            earlier = _behind(Path(named), root, step, options)
+        elif step < latest.step:
+            there = at_step(step, place)
+            warn(
+                f"{named} is passed over, and the run goes on from step {latest.step}: the newest "
+                "folder stands for the newest checkpoint, so that a requeued job loses nothing. "
+                + (
+                    f"To go back, pass resume_from_checkpoint={there.path!r}."
+                    if there
+                    else f"{root} no longer has step {step}. To go back, start a new run from the "
+                    "folder's weights with from_pretrained."
+                )
+            )
     elif _parent(named) == _parent(latest.path):
         earlier = open_checkpoint(request, storage_options=options)
     if earlier is None or earlier == latest:

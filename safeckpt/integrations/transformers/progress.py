@@ -1,5 +1,6 @@
 """The trainer's own state, as one of the manager's objects."""
 
+import copy
 import dataclasses
 import json
 import time
@@ -8,9 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from transformers.trainer_callback import ExportableState
 
-from safeckpt.errors import bullets, warn
+from safeckpt import rng
+from safeckpt.errors import UnsupportedTypeError, bullets, warn
+from safeckpt.format.encode import StateEncoder
 from safeckpt.hooks import Comparable
+from safeckpt.integrations.patching import replaced
 from safeckpt.integrations.transformers.place import Place
+from safeckpt.state.copies import copied, same
+from safeckpt.state.dtensor import Unsharder
 
 if TYPE_CHECKING:
     from safeckpt.integrations.transformers.private import Internals
@@ -36,8 +42,10 @@ class Progress(Comparable):
     def __init__(self, trainer: Any, internals: "Internals") -> None:
         self._trainer, self._internals = trainer, internals
         self._built_state = _plain(self._fields())
+        self._warned: set[str] = set()
         self._built_args = {
-            key: _plain(each.state().get("args", {})) for key, each in self._callbacks()
+            key: self._storable(key, each.state().get("args", {}))
+            for key, each in self._callbacks()
         }
         self.place = Place()
         #: Marks from before the epoch's ``on_epoch_begin``.
@@ -48,6 +56,8 @@ class Progress(Comparable):
         self.pending: dict[str, Any] | None = None
         #: The last step at which the trainer asked for a ``checkpoint-N``.
         self.exported: int | None = None
+        #: During the save for a ``checkpoint-N``, after which the trainer calls ``on_save``.
+        self.owes_on_save = False
         #: When the run would have started, had it never stopped.
         self.started = time.time()
 
@@ -62,6 +72,7 @@ class Progress(Comparable):
             "place": self.place._asdict(),
             "top": self.top,
             "exported": self.exported,
+            "owes_on_save": self.owes_on_save,
             "seconds": time.time() - self.started,
             "settings": self.settings(),
         }
@@ -77,13 +88,13 @@ class Progress(Comparable):
             "log_history": logs,
             "best_model_checkpoint": None,
             "total_flos": None,
-            "callbacks": json.loads(self._states()),
+            "callbacks": self._states(),
             "counters": {k: v for k, v in self._internals.counters().items() if "flos" not in k},
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         vars(self._trainer.state).update(json.loads(saved["state"]))
-        self._set_callbacks(json.loads(saved["callbacks"]))
+        self._set_callbacks(saved["callbacks"])
         self._internals.set_counters(saved["counters"])
         self.last_step, self.exported = saved["last_step"], saved["exported"]
         self.place, self.top, self.pending = Place(**saved["place"]), saved["top"], saved["pending"]
@@ -105,8 +116,22 @@ class Progress(Comparable):
         if self.pending["had_strategy"] and self._trainer.args.eval_strategy == "no":
             control.should_evaluate = False
 
-    def _states(self) -> str:
-        return _text({key: self._values(key, each.state()) for key, each in self._callbacks()})
+    def repeat_on_save(self) -> None:
+        """For the callbacks that have their state back. Others would write files without it."""
+        trainer = self._trainer
+        handler, control = trainer.callback_handler, copy.copy(trainer.control)
+        for _, callback in self._callbacks():
+            try:
+                with replaced(handler, "callbacks", [callback]), rng.preserved():
+                    handler.on_save(trainer.args, trainer.state, control)
+            except Exception as error:  # it may count on an earlier event of the same process
+                warn(
+                    f"{type(callback).__name__}.on_save failed with {error!r} when the resume "
+                    "repeated it, so the resume may not be exact. Put all it needs in its state()."
+                )
+
+    def _states(self) -> dict[str, dict[str, Any]]:
+        return {key: self._values(key, each.state()) for key, each in self._callbacks()}
 
     def mark(self) -> dict[str, Any]:
         """What a callback can see, for ``rewind``."""
@@ -121,7 +146,7 @@ class Progress(Comparable):
             vars(state).update(marked["counts"], log_history=state.log_history[: marked["logs"]])
         else:
             state.epoch = float(epoch)
-        self._set_callbacks(json.loads(marked["callbacks"]) if marked else {})
+        self._set_callbacks(marked["callbacks"] if marked else {})
 
     def take_over(self, stock: Any) -> None:
         """Go on from the ``TrainerState`` of a stock checkpoint."""
@@ -150,7 +175,10 @@ class Progress(Comparable):
             lines = [f"{k}: {then[k]!r} in the checkpoint, {v!r} now" for k, v in changed.items()]
             warn(
                 f"{where} was saved with other training arguments:\n{bullets(lines)}\nThe run "
-                "goes on from there with the new ones. For a new run, choose another output_dir."
+                "goes on from there with the new ones, except that it keeps its seeds, and the "
+                "length, warmup and other settings of its learning-rate schedule. To change "
+                'the schedule too, pass checkpoint_options={"new_hyperparameters": True}. For a '
+                "new run, choose another output_dir."
             )
 
     def _fields(self) -> dict[str, Any]:
@@ -169,25 +197,43 @@ class Progress(Comparable):
 
     def _values(self, key: str, state: dict[str, Any]) -> dict[str, Any]:
         """The attributes to set on a callback that the script has just built."""
-        arguments = _changed(_plain(state.get("args", {})), self._built_args.get(key, {}))
-        return {**arguments, **state.get("attributes", {})}
+        arguments = self._storable(key, state.get("args", {}))
+        arguments = _unlike(arguments, self._built_args.get(key, {}))
+        return arguments | self._storable(key, state.get("attributes", {}))
+
+    def _storable(self, key: str, values: dict[str, Any]) -> dict[str, Any]:
+        """Copies, with their types. What no checkpoint can hold becomes JSON."""
+        found = {}
+        for name, value in values.items():
+            try:
+                StateEncoder(Unsharder(None)).encode(value, where := f"{key}.{name}")
+                found[name] = copied(value)
+            except UnsupportedTypeError as error:
+                found[name] = _plain(value)
+                if where not in self._warned:
+                    self._warned.add(where)
+                    warn(f"{error}\nIt is saved as JSON instead, so a resume may not be exact.")
+        return found
+
+    def _live(self, key: str, callback: Any) -> dict[str, Any]:
+        state = callback.state()
+        return self._storable(key, {**state.get("args", {}), **state.get("attributes", {})})
 
     def _set_callbacks(self, saved: dict[str, dict[str, Any]]) -> None:
         """In place, since the script may hold them, and their order matters."""
         for key, callback in self._callbacks():
             values = self._built_args.get(key, {}) | saved.get(key, {})
-            for name, value in _changed(values, _all_values(callback)).items():
-                setattr(callback, name, value)
-            if _changed(values, _all_values(callback)):
+            for name, value in _unlike(values, self._live(key, callback)).items():
+                setattr(callback, name, copied(value))
+            if _unlike(values, self._live(key, callback)):
                 warn(
                     f"{type(callback).__name__} has not got its state back, so the resume may not "
                     "be exact. In its state(), name each value as the attribute that holds it."
                 )
 
 
-def _all_values(callback: Any) -> Any:
-    state = callback.state()
-    return _plain({**state.get("args", {}), **state.get("attributes", {})})
+def _unlike(now: dict[str, Any], then: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in now.items() if k not in then or not same(v, then[k])}
 
 
 def _changed(now: dict[str, Any], then: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,13 @@ from accelerate.data_loader import DataLoaderAdapter
 from safeckpt import hooks, rng
 from safeckpt.checkpoint import Checkpoint
 from safeckpt.data.loader import vouch_for
-from safeckpt.errors import Preempted
+from safeckpt.errors import CheckpointWarning, MismatchError, Preempted, bullets, warn
 from safeckpt.files import load_weights
 from safeckpt.integrations.accelerate.loader import prepare_loader
 from safeckpt.integrations.loaders import resumable
 from safeckpt.integrations.options import TRAINER
-from safeckpt.integrations.transformers import adapters, origin
+from safeckpt.integrations.patching import replaced
+from safeckpt.integrations.transformers import adapters, origin, parts
 from safeckpt.integrations.transformers.exporter import Exporter
 from safeckpt.integrations.transformers.options import BEST, Options
 from safeckpt.integrations.transformers.place import Place
@@ -98,7 +100,9 @@ class Run:
         vouch_for(self._loader)
         always_store(getattr(module, name) for module, name in self._unbuildable)
         given = self._given = self._options.for_manager(args, is_peft=self._is_peft) | self._where
-        given["objects"] = {**(given.get("objects") or {}), TRAINER: self.progress}
+        own = given.get("objects") or {}
+        self._parts = {k: v for k, v in parts.of(trainer).items() if not _is_among(v, own)}
+        given["objects"] = {**self._parts, **own, TRAINER: self.progress}
         manager = self._manager = CheckpointManager(
             model=model,
             optimizer=trainer.optimizer,
@@ -126,6 +130,8 @@ class Run:
             self.start.fill(self.progress)  # the trainer has reset its counters
             self._exporter.find_best()
             self._exporter.repair(self.progress.exported)
+            if self.start.saved and self.start.saved["owes_on_save"]:
+                self.progress.repeat_on_save()
 
     def _take_back(self) -> None:
         undo, self._undo = self._undo, object
@@ -202,8 +208,9 @@ class Run:
     def save(self) -> None:
         """The trainer wants a ``checkpoint-N``. The root gets the state first."""
         if self._is_at_boundary and not self.is_torn:
-            step, manager = self._trainer.state.global_step, self._manager
-            self._trainer.store_flos()
+            trainer, manager = self._trainer, self._manager
+            step = trainer.state.global_step
+            trainer.store_flos()
             metrics = self._metrics(is_best=self._exporter.note_best(self.progress.exported))
             self.progress.exported = step
             if hooks.observer and self._is_new_step:  # the save stands for this step's step()
@@ -212,12 +219,14 @@ class Run:
             self._is_new_step = False
             save = manager.async_save if self._given.get("background") else manager.save
             try:
-                save(step, metrics=metrics)
+                with replaced(self.progress, "owes_on_save", True):
+                    save(step, metrics=metrics)
             except Preempted:
                 self._exporter.export(may_push=False)
+                trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
                 raise
             random = rng.get_global_state()
-            self._undo = lambda: rng.set_global_state(random)  # no resume repeats on_save
+            self._undo = lambda: rng.set_global_state(random)  # a resume lacks on_save's draws
         self._exporter.export()
 
     def _metrics(self, *, is_best: bool) -> dict[str, Any]:
@@ -251,9 +260,27 @@ class Run:
         """False if neither the root nor its mirror has it, as with the best of a stock run."""
         if (best := origin.at_step(self._exporter.best, self._where)) is None:
             return False
-        load_weights(self._trainer.model, best)
+        try:
+            load_weights(self._trainer.model, best)
+        except MismatchError as error:  # such as a base layer that was unfrozen after that step
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* save_frozen=False", CheckpointWarning)
+                load_weights(self._trainer.model, best.load("model"), strict=False)
+            names = [line.strip() for line in str(error).splitlines() if line.startswith("  ")]
+            warn(
+                f"The best checkpoint, of step {best.step}, does not hold these as the model has "
+                f"them now:\n{bullets(names)}\nAs under the stock trainer, the model ends with "
+                "what that checkpoint holds, and the rest as of the last step, a mix that was not "
+                f"evaluated. {self._where['root']} has both steps, for safeckpt.load_weights."
+            )
+        if ranks := self._parts.get(parts.ADALORA):  # an export is cut down to its pattern
+            ranks.load_state_dict(best.load(parts.ADALORA))
         self._exporter.repair_best()
         return True
+
+
+def _is_among(value: Any, objects: Mapping[str, Any]) -> bool:
+    return any(value is each for each in objects.values())
 
 
 def _is_in(request: Any, folder: Path) -> bool:

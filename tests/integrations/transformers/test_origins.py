@@ -159,3 +159,25 @@ def test_trials_resume_themselves_and_never_each_other(tmp_path):
     assert len(jobs.READ) <= 4 + 8  # the fingerprint, the last batch and one ahead
     with pytest.warns(CheckpointWarning, match="starts from the beginning"):
         assert search(tmp_path, [0.05, 0.01]) == [second, first]
+
+
+@forked
+def test_the_newest_export_is_passed_over_with_a_way_to_go_back(tmp_path):
+    options = {"max_steps": 6, "save_steps": 4}
+    jobs.preempt(jobs.build(tmp_path, **options), 5)
+    with pytest.warns(CheckpointWarning, match="checkpoint-4 is passed over.* step 5") as caught:
+        whole = jobs.finish(jobs.build(tmp_path, **options), tmp_path / "checkpoint-4")
+    advised = str(caught.pop(CheckpointWarning).message).split("'")[-2]
+    with pytest.warns(CheckpointWarning, match="goes back from step 6 to step 4"):
+        assert jobs.finish(jobs.build(tmp_path, **options), advised) == whole
+
+
+@forked
+def test_a_longer_run_is_told_that_its_schedule_stays(tmp_path):
+    jobs.build(tmp_path, max_steps=2).train()
+    with (
+        pytest.warns(CheckpointWarning, match="num_training_steps: 2 in the checkpoint"),
+        pytest.warns(CheckpointWarning, match="except that it keeps .* the length"),
+    ):
+        logs = jobs.finish(jobs.build(tmp_path, max_steps=4))["logs"]
+    assert logs[0]["learning_rate"] == 0
