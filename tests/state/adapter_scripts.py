@@ -1,21 +1,15 @@
 """LoRA with PEFT, on bases that bitsandbytes has quantized and on distilgpt2."""
 
 import contextlib
-import sys
 import tempfile
 from functools import partial
 
+import peft
 import torch
 import transformers
 from torch import optim
 
-# On some CPUs, importing bitsandbytes would fetch a kernel from a hub through this package.
-_kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None
-import bitsandbytes  # noqa: E402
-
-del sys.modules["kernels"]
-sys.modules.update({"kernels": _kernels} if _kernels else {})
-import peft  # noqa: E402
+from tests.no_hub_kernels import bitsandbytes
 
 LLAMA = transformers.LlamaConfig(
     hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2, vocab_size=32

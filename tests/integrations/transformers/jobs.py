@@ -21,6 +21,7 @@ from transformers.trainer_callback import ExportableState
 
 import safeckpt
 from safeckpt.integrations.transformers import SafeCheckpointMixin, Trainer
+from tests import no_hub_kernels  # noqa: F401
 from tests.state.jobs import bits, random_state
 
 SAMPLES, WORDS = 26, 32
