@@ -1,7 +1,7 @@
 """What every kind of object provides: capture, check, apply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
@@ -59,6 +59,8 @@ class Shared:
     optimized: Callable[[], set[int]] = set
     #: The gradients of the registered parameters, and the state of the registered optimizers.
     moments: Callable[[], Iterable[torch.Tensor]] = tuple
+    #: During a restore, how many of those begin at each address.
+    starts: Mapping[int, int] | None = None
     #: While the manager is being built, each module's parameters, to spare a second walk.
     just_found: dict[str, Any] = field(default_factory=dict)
     guard: Guard = field(default_factory=Guard)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
+from torch.nn.parameter import is_lazy
 
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
 from safeckpt.format import memory, shards
@@ -138,6 +139,8 @@ class Filling:
 def _home(array: Array, live: Any, is_home: bool, node: dict[str, Any]) -> _Home | None:
     dtype, order = memory.DTYPES[array.dtype], node.get("order")
     is_sharded = dtensor.is_dtensor(live)
+    if is_lazy(live):
+        return None
     if array.shape != live.shape or math.prod(array.shape) * dtype.itemsize < _LEAST_BYTES:
         return None
     if node.keys() - {"data", "device", "order"} or live.is_meta or live.is_inference():

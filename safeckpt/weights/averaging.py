@@ -69,9 +69,9 @@ def mean_of(found: Sequence[Weights], name: str) -> dict[str, Any]:
     last = sources[-1]
     for source in sources[:-1]:
         _require_alike(source, last)
-        # Not the counters, such as batch norm's, which are all that .float() would have copied.
-        pairs = [(v, last.state[k]) for k, v in source.state.items() if torch.is_tensor(v)]
-        pairs = [pair for pair in pairs if pair[0].ndim] or pairs
+        # Less batch norm's counters, which are all that .float() would have copied.
+        keys = (key for key in source.state if not key.endswith("num_batches_tracked"))
+        pairs = [(source.state[k], last.state[k]) for k in keys if torch.is_tensor(last.state[k])]
         if pairs and all(_identity(a) == _identity(b) for a, b in pairs):
             raise ValueError(
                 "Two of the dicts hold the very same tensors, as state_dict() gives them for one "

@@ -72,10 +72,10 @@ def converted(model: Any, live: Mapping[str, Any], state: dict[str, Any]) -> dic
     return result
 
 
-def optional(model: Any, live: Mapping[str, Any]) -> dict[str, Any]:
-    """The live tensors that its class lets a file lack, such as fixed position embeddings."""
+def optional(model: Any, live: Collection[str]) -> list[str]:
+    """The live keys that its class lets a file lack, such as fixed position embeddings."""
     rules = getattr(model, "_keys_to_ignore_on_load_missing", None) if _is_hubs(model) else None
-    return {key: live[key] for key in live if any(re.search(each, key) for each in rules or ())}
+    return [key for key in live if any(re.search(each, key) for each in rules or ())]
 
 
 def _is_hubs(model: Any) -> bool:

@@ -52,10 +52,12 @@ class Fitting:
         if move := as_published(survey, self._live, state):
             state, notes = moved(state, move), moved_notes(notes, move)
         _fill_ties(state, survey.tensors())
+        self._lacking: list[str] = []
         if weights.stored is None:
             state = converted(survey.root, self._live, state)
             _fill_ties(state, survey.tensors())
-            state |= {k: v for k, v in optional(survey.root, self._live).items() if k not in state}
+            self._lacking = [key for key in optional(survey.root, self._live) if key not in state]
+            state |= {key: self._live[key] for key in self._lacking}
         self._selection = self._selected(skip, [*stored, *state])
         omitted = self._selection.taken(notes.get("omitted", {}))
         wanted = {"state": self._selection.taken(state), "omitted": omitted}
@@ -176,6 +178,11 @@ class Fitting:
             )
         expected = {key: tensor for key, (_, tensor) in loading.expected.tensors.items()}
         frozen.verify([loading.expected], over_meshes(expected), where)
+        if lacking := list(self._selection.taken(dict.fromkeys(self._lacking))):
+            warn(
+                f"{where} lacks these, as the model's class allows, so they stay as they are:\n"
+                f"{bullets(lacking, 4)}\nAfter to_empty(), call the model's init_weights() first."
+            )
         if casts:
             warn(f"Weights from {where} are cast to the model's dtypes:\n{bullets(casts, 3)}")
         live = transient.digests(survey.transient, {})

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import signal
 import threading
 
@@ -283,9 +284,11 @@ def inferring(root, steps):
     )
     with CheckpointManager(root, model=model) as ckpt:
         ckpt.restore()
+        twin = pickle.loads(pickle.dumps(copy.deepcopy(model)))
         while ckpt.global_step < steps:
             x = torch.ones(4, 4)
             schedule.step(target=x) if rank() else schedule.step(x)
+            twin(x)
             ckpt.step()
     return [int(each) for each in model.buffers()]
 

@@ -206,3 +206,8 @@ def test_only_a_restore_of_weights_leaves_checkpoints_behind_also_from_a_backup(
     run.restore(backup)
     run.save(4)
     assert "steps 1, 4," in cli("export", root, tmp_path / "a.pt", "--average", 2).out
+
+
+def test_dicts_that_share_all_but_a_scalar_have_a_mean():
+    base = torch.ones(2)
+    assert safeckpt.average({"base": base, "t": torch.tensor(t)} for t in (1.0, 4.0))["t"] == 2.5

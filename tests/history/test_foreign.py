@@ -227,7 +227,8 @@ def test_a_file_may_lack_what_the_class_says():
         safeckpt.load_weights(model := gpt(), state)
     model._keys_to_ignore_on_load_missing = ["wpe"]
     before = model.transformer.wpe.weight.clone()
-    safeckpt.load_weights(model, state)
+    with pytest.warns(safeckpt.CheckpointWarning, match="stay as they are"):
+        safeckpt.load_weights(model, state)
     assert model.transformer.wpe.weight.equal(before)
 
 

@@ -98,3 +98,31 @@ def test_loading_code_of_the_scripts_spoils_nothing(tmp_path, limit, own):
     saved = bits([model.state_dict(), optimizer.state_dict()])
     learn(model, optimizer), ckpt.restore(memory_limit=limit)
     assert bits([model.state_dict(), optimizer.state_dict()]) == saved
+
+
+def test_a_flat_buffer_of_gradients_stays_theirs(tmp_path):
+    def job():
+        model, held = nn.Linear(2, 1), {"flat": torch.zeros(3)}
+        model.weight.grad, model.bias.grad = held["flat"][None, :2], held["flat"][2:]
+        parts = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+        return parts, held, CheckpointManager(tmp_path, **parts, objects={"held": held})
+
+    parts, held, ckpt = job()
+    held["flat"].fill_(1), parts["optimizer"].step(), ckpt.save(), ckpt.close()
+    parts, held, ckpt = job()
+    ckpt.restore()
+    held["flat"].fill_(2)
+    assert parts["model"].bias.grad == 2
+
+
+def test_a_strided_view_of_one_value_and_a_lazy_layer_come_back(tmp_path):
+    def job():
+        model = nn.Sequential(nn.LazyLinear(600), nn.Linear(600, 1))
+        model.column = nn.Buffer(model[1].weight.detach()[:, 2])
+        optimizer = torch.optim.Adam(model.parameters())
+        return model, optimizer, CheckpointManager(tmp_path, model=model, optimizer=optimizer)
+
+    model, optimizer, ckpt = job()
+    learn(model, optimizer), ckpt.save()
+    (other := job())[2].restore(memory_limit="1MiB")
+    assert bits(other[0].state_dict()) == bits(model.state_dict())

@@ -29,7 +29,7 @@ from safeckpt.state.copies import (
     restored_instance,
     same,
 )
-from safeckpt.state.overlaps import holds, storage
+from safeckpt.state.overlaps import storage
 from safeckpt.state.replay import redecoded, refilled, skeleton
 from safeckpt.torch_private.tensors import attributes_of
 
@@ -62,6 +62,7 @@ class ContainerAdapter(Adapter[Any]):
         self._were_views: set[int] | None = None
         #: Likewise, the views of gradients and of optimizers' state.
         self._moments: set[int] = set()
+        self._were_moments: set[int] = set()
         #: While restoring, by id: what other containers have filled.
         self._filled: Collection[int] = ()
 
@@ -73,16 +74,13 @@ class ContainerAdapter(Adapter[Any]):
             state = dict(state) if isinstance(state, dict) else list(state)
         if self.members:
             state = _standing_in(state, {id(value): key for key, value in self.members.items()})
-        views = self._find_views(state, self.shared.tensors)
-        return Captured(state, {"views": views} if views else None)
+        if not (tensors := self._kept_in(state)):
+            return Captured(state)
+        views, moments = (_views(tensors, of) for of in (self.shared.tensors, self.shared.moments))
+        return Captured(state, {"views": views, "moments": moments})
 
-    def _find_views(
-        self, state: Any, of: Callable[[], Iterable[torch.Tensor]]
-    ) -> list[torch.Tensor]:
-        """The tensors whose memory is a registered object's, as those of a ``state_dict()``."""
-        tensors = [tensor for tensor in _tensors(state) if self._keeps(tensor)]
-        taken = set(map(storage, of())) - {0} if tensors else ()
-        return [tensor for tensor in tensors if storage(tensor) in taken]
+    def _kept_in(self, state: Any) -> list[torch.Tensor]:
+        return [tensor for tensor in _tensors(state) if self._keeps(tensor)]
 
     def check(self, saved: Saved, restoring: Restoring) -> Action:
         kind = next(kind for kind in (dict, list, deque) if isinstance(self.target, kind))
@@ -97,25 +95,22 @@ class ContainerAdapter(Adapter[Any]):
 
         def apply() -> None:
             self._skipped = restoring.skipped
-            were_views = set(map(id, saved.notes["views"] if saved.notes else ()))
-            restoring.filled.update(self._load(saved.state, were_views, restoring.filled))
+            restoring.filled.update(self._load(saved.state, saved.notes or {}, restoring.filled))
 
         return apply
 
-    def _load(
-        self, state: Any, were_views: set[int] | None = None, filled: Collection[int] = ()
-    ) -> set[int]:
+    def _load(self, state: Any, notes: Any = None, filled: Collection[int] = ()) -> set[int]:
         """Views are never written to. The result has the ids of what was.
 
-        With no ``were_views``, this is the replay of an epoch's top. All views stay, and so does
+        With no ``notes``, this is the replay of an epoch's top. All views stay, and so does
         every object that can: by now the script has read them from the container.
         """
-        # Held here, so that their ids stay theirs.
-        views, moments = (
-            self._find_views(self.target, of) for of in (self.shared.tensors, self.shared.moments)
-        )
-        self._views, self._were_views = set(map(id, views)), were_views
-        self._moments = set(map(id, moments))
+        tensors = self._kept_in(self.target)  # held here, so that their ids stay theirs
+        self._views = set(map(id, _views(tensors, self.shared.tensors)))
+        self._were_views = None if notes is None else set(map(id, notes.get("views", ())))
+        is_noted = notes is not None and "moments" in notes
+        self._moments = set(map(id, _views(tensors, self.shared.moments) if is_noted else ()))
+        self._were_moments = set(map(id, notes["moments"] if is_noted else ()))
         self._filled, done = filled, set[int]()
         self._fill(self.target, state, done)
         return done
@@ -177,8 +172,8 @@ class ContainerAdapter(Adapter[Any]):
             return tuple(self._merged(a, b, done) for a, b in zip(old, saved, strict=True))
         elif id(live) in self._views:
             return live if self._were_views is None or id(saved) in self._were_views else saved
-        elif id(live) in self._moments:
-            return live if is_replay or holds(live, saved) else saved
+        elif id(live) in self._moments and id(saved) not in self._were_moments:
+            return saved
         elif isinstance(live, torch.Tensor) and self._keeps(live) and not misfit(saved, live):
             copy_into(live, saved)
             with_attributes(live, attributes_of(saved) if is_built_in(saved) else {})
@@ -238,6 +233,14 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
                 if isinstance(plain, dict | list | tuple):
                     seen.add(id(item))
                     waiting.append(plain)
+
+
+def _views(
+    tensors: list[torch.Tensor], of: Callable[[], Iterable[torch.Tensor]]
+) -> list[torch.Tensor]:
+    """Those whose memory is a registered object's, as the tensors of a ``state_dict()``."""
+    taken = set(map(storage, of())) - {0} if tensors else ()
+    return [tensor for tensor in tensors if storage(tensor) in taken]
 
 
 def _takes(live: "np.ndarray[Any, Any]", saved: "np.ndarray[Any, Any]") -> bool:

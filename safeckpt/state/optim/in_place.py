@@ -30,7 +30,9 @@ def own_tensors(optimizer: Optimizer, shared: Shared) -> dict[tuple[int, Any], t
         return {}
     others = (_plain(each) for p in parameters for each in (p, p.grad if p.is_leaf else None))
     foreign = {each.untyped_storage().data_ptr() for each in others if place(each)}
-    starts = Counter(each.data_ptr() for each in map(_plain, shared.moments()) if place(each))
+    if (starts := shared.starts) is None:
+        moments = map(_plain, shared.moments())
+        starts = shared.starts = Counter(each.data_ptr() for each in moments if place(each))
     return {
         key: value
         for key, (value, plain) in found.items()

@@ -57,6 +57,9 @@ class OptimizerAdapter(Adapter[Optimizer]):
         """The optimizer that has this rank's state."""
         return self.target
 
+    def before_restore(self) -> None:
+        self.shared.starts = None
+
     def names(self) -> tuple[set[str], set[str]]:
         """Those of the parameters that it holds, and of those that this rank may update."""
         registered, loose = self._tensors()
