@@ -1,7 +1,9 @@
 """Scores, pins and slimming on both sides of a mirror."""
 
 import shutil
+import time
 
+from safeckpt.engine import keeper
 from safeckpt.engine.mirror import target
 from tests.history.support import BEST, Run, found, shapes
 
@@ -113,3 +115,13 @@ def test_an_average_leaves_out_what_a_dead_node_never_mirrored(tmp_path, near, f
     job(tmp_path / "other", 3)
     job(near, 4)
     assert "steps 1, 4," in cli("export", near, tmp_path / "a.pt", "--average", 2).out
+
+
+def test_what_waited_for_its_note_to_be_sent_is_gone_after_close(near, far, monkeypatch):
+    run = Run(near, mirror=far, keep_last=2, keep_full=1, **BEST)
+    saves(run, 1, 2)
+    found(near)[2].add_metrics({"loss": 1}), found(near)[1].add_metrics({"loss": 2})
+    slim = keeper.slim  # slowly, so that the note is sent meanwhile
+    monkeypatch.setattr(keeper, "slim", lambda *given: time.sleep(0.1) or slim(*given))
+    run.save(3), run.close()
+    assert shapes(near) == shapes(far) == "2s 3"

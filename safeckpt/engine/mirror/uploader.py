@@ -41,7 +41,7 @@ class Uploader:
         self._lock = threading.Lock()  # so that what is chosen for a copy does not expire
         self._wanted: list[Name] = []  # oldest first
         self._lasting: set[Name] = set()
-        self._parting: list[Name] = []  # expired, with notes that are yet to be sent
+        self._parting: list[Name] = []  # expired, and with notes
         self._done: set[Name] = set()  # by full name: it has them, expired them or cannot get them
         self._copying: Name | None = None
         self._had_latest = False  # whether the last copy was of the latest
@@ -76,9 +76,10 @@ class Uploader:
                 name
                 for name, notes in leaving.items()
                 if name.full in self._done or name[:2] != self.target.keeper.identity
-                if not self.target.has_had(name, notes)
+                if notes.files
             ]
-            in_use = [*self._parting, *([self._copying] if self._copying else [])]
+            in_use = [n for n in self._parting if not self.target.has_had(n, leaving[n])]
+            in_use += [self._copying] if self._copying else []
             awaited = {*in_use, *self._lacking(names)}
         at_exit.watch(self, self._finish)
         self.start()
