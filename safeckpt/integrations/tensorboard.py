@@ -36,7 +36,7 @@ class TensorBoardCallback(Callback):
 
     def __init__(self, log_dir: "str | os.PathLike[str] | SummaryWriter", **options: Any) -> None:
         self._writer: Any = None
-        self._purge: _Purge | None = None
+        self._purges: list[_Purge] = []
         if isinstance(log_dir, str | os.PathLike):
             self._options = {"log_dir": os.fspath(log_dir), **options}
         elif hasattr(log_dir, "add_scalar") and not options:
@@ -55,20 +55,36 @@ class TensorBoardCallback(Callback):
         return self._writer  # type: ignore[no-any-return]
 
     def on_restore(self, manager: CheckpointManager, checkpoint: Checkpoint | None) -> None:
-        if self._purge:
-            self._purge.end()
-        files, step = file_writer(self.writer), manager.global_step if checkpoint else None
-        self._purge = _Purge(files, manager, step) if files else None
+        while self._purges:
+            self._purges.pop().end()
+        step, held = manager.global_step if checkpoint else None, weakref.ref(manager)
+        if file_writer(writer := self.writer):
+            writer.all_writers = _Watched(  # type: ignore[assignment, unused-ignore]
+                writer.all_writers, lambda files: self._purges.append(_Purge(files, held, step))
+            )
 
     def before_save(self, manager: CheckpointManager) -> None:
-        if self._purge:
-            self._purge.try_now()
+        for each in self._purges:
+            each.try_now()
         self.writer.flush()
 
 
 class _Silent:
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *args, **kwargs: None
+
+
+class _Watched(dict[str, Any]):
+    """A writer's files by folder. ``add_scalars`` adds one for each curve, as it first logs it."""
+
+    def __init__(self, found: Any, watch: Callable[[Any], None]) -> None:
+        self._watch = watch
+        for folder, files in found.items():
+            self[folder] = files
+
+    def __setitem__(self, folder: str, files: Any) -> None:
+        super().__setitem__(folder, files)
+        self._watch(files)
 
 
 class _Purge:
@@ -78,10 +94,12 @@ class _Purge:
     known whether the loop logs the restored step again, as one does that counts from 0.
     """
 
-    def __init__(self, files: Any, manager: CheckpointManager, step: int | None) -> None:
+    def __init__(
+        self, files: Any, manager: weakref.ref[CheckpointManager], step: int | None
+    ) -> None:
         """Without a restored ``step``, the script may yet set one, to take over another's run."""
         self._files, self._add = files, files.add_event
-        self._manager, self._step = weakref.ref(manager), step
+        self._manager, self._step = manager, step
         self._since: list[Any] | None = []
         #: As of the last purge, the tags that were logged again at the restored step.
         self._repeated: set[str] | None = None

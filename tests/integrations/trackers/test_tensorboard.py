@@ -31,8 +31,9 @@ def callback(tmp_path, monkeypatch):
     made = []
 
     def make(where="logs"):
-        for number, name in enumerate(sorted(os.listdir("logs")) if os.path.isdir("logs") else ()):
-            os.rename(f"logs/{name}", f"logs/events.out.tfevents.{number:010d}")
+        for folder, _, names in os.walk("logs"):
+            for number, name in enumerate(sorted(names)):
+                os.rename(f"{folder}/{name}", f"{folder}/events.out.tfevents.{number:010d}")
         made.append(TensorBoardCallback(where() if callable(where) else where))
         return made[-1]
 
@@ -41,12 +42,12 @@ def callback(tmp_path, monkeypatch):
         each.writer.close()
 
 
-def logged(tag="loss"):
+def logged(tag="loss", folder="logs"):
     """Steps and values, on which both of TensorBoard's readers in Python agree."""
     from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
-    old = event_accumulator.EventAccumulator("logs").Reload()
-    new = plugin_event_accumulator.EventAccumulator("logs").Reload()
+    old = event_accumulator.EventAccumulator(folder).Reload()
+    new = plugin_event_accumulator.EventAccumulator(folder).Reload()
     found = [(each.step, each.value) for each in old.Scalars(tag)]
     assert found == [(each.step, each.tensor_proto.float_val[0]) for each in new.Tensors(tag)]
     return found
@@ -61,6 +62,7 @@ def train(
         if not (step := ckpt.global_step + offset) % every:
             board.writer.add_scalar("loss", value, step)
             board.writer.add_scalar("rate", value, step)
+            board.writer.add_scalars("both", {"a": value}, step)
 
     try:
         with safeckpt.CheckpointManager("root", save_every=4, callbacks=[board, *more]) as ckpt:
@@ -85,7 +87,7 @@ def test_no_step_is_repeated_and_none_is_lost(callback, habit, every):
     first = HABITS[habit][1] + (not HABITS[habit][0])
     values = [1] * 4 + [3] * 4 + [4] * 4
     expected = [pair for pair in enumerate(values, first) if not pair[0] % every]
-    assert logged() == logged("rate") == expected
+    assert logged() == logged("rate") == logged("both", "logs/both_a") == expected
 
 
 def test_what_was_logged_is_on_disk_when_the_checkpoint_is(callback):
@@ -161,7 +163,7 @@ def test_what_was_logged_at_the_restored_step_stays_beside_what_is_logged_again(
     for crash in 6, 4, 7, None:
         board = callback()
         train(board, 0, crash=crash, habit=habit, more=[Scoring()])
-        with open(max(Path("logs").iterdir()), "ab") as file:
+        with open(max(Path("logs").glob("events*")), "ab") as file:
             file.write(b"torn")
     assert (logged("score")[:2], logged("again")) == ([(4, 4), (8, 8)], [(0, 0), (4, 0)])
     first = HABITS[habit][1] + (not HABITS[habit][0])
