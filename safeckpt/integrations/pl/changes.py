@@ -33,6 +33,6 @@ def of_lists(top: Mapping[str, int], saved: Mapping[str, int], now: Mapping[str,
 def of_metrics(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if lost := sorted(saved.keys() - now.keys()):
         warn(
-            f"The saved run had the metric {lost[0]}, and this one has not made it yet. What the "
-            "epoch's end computes from it will lack the earlier batches. Build it in __init__."
+            f"The saved run had the metric {', '.join(lost)}, and this one has not made it yet, so "
+            "it will lack what it had added up. Build it in __init__."
         )

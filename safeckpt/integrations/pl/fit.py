@@ -83,6 +83,7 @@ class Fit:
             loops.forget_stock_positions()
             with replaced(trainer.strategy, "process_dataloader", lambda x: Dormant(process(x))):
                 stock()
+            self._record.settings.note_loaders()
         elif self._record.loading:
             return
         if loops.combined is not None:
@@ -139,6 +140,7 @@ class Fit:
         else:
             self._feed.seek()
             self._feed.saved = None
+            changes.of_metrics(saved["logged"]["metrics"], metrics_of(trainer))
 
     def _end_if_over(self, saved: dict[str, Any], where: str) -> None:
         if self._loops.fit.done:

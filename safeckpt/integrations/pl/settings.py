@@ -13,9 +13,11 @@ _COMPARED = (
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision"),
     *(*OF_TRAINING, *OF_VALIDATION, "check_val_every_n_epoch"),
 )
+#: It is None as long as it is what the loaders gave, which may be otherwise in the next job.
+_BATCHES = "fit_loop.max_batches"
 _NAMES = (
     *(*_COMPARED, "val_check_batch", "reload_dataloaders_every_n_epochs", "log_every_n_steps"),
-    *("fit_loop.min_epochs", "fit_loop.max_epochs"),
+    *("fit_loop.min_epochs", "fit_loop.max_epochs", _BATCHES),
     *("fit_loop.epoch_loop.min_steps", "fit_loop.epoch_loop.max_steps"),
 )
 
@@ -24,6 +26,7 @@ class Settings:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.as_started: dict[str, Any] = {}
+        self.note_loaders()
 
     def _slot(self, name: str) -> tuple[Any, str]:
         *path, last = name.split(".")
@@ -31,7 +34,12 @@ class Settings:
 
     def now(self, names: tuple[str, ...] = _NAMES) -> dict[str, Any]:
         found = {name: getattr(*self._slot(name), "timed") for name in names}
+        if found.get(_BATCHES) == self._batches:
+            found[_BATCHES] = None
         return {name: getattr(value, "value", value) for name, value in found.items()}
+
+    def note_loaders(self) -> None:
+        self._batches = getattr(*self._slot(_BATCHES))
 
     def note_start(self) -> None:
         self.as_started = self.now()
@@ -60,7 +68,8 @@ class Settings:
         """These, and the rest as they started. Returns those that it had to set."""
         changed = _differing({**self.as_started, **values}, self.now())
         for name, value in changed.items():
-            setattr(*self._slot(name), value)
+            is_as_loaded = name == _BATCHES and value is None
+            setattr(*self._slot(name), self._batches if is_as_loaded else value)
         return changed
 
 

@@ -1,7 +1,9 @@
 """``SafeCheckpoint`` beside the rest of Lightning, which is the oracle."""
 
 import re
+from collections import OrderedDict, defaultdict
 from importlib import import_module
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -14,7 +16,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, SumMetric
 
 import safeckpt
 from safeckpt.integrations.lightning import SafeCheckpoint, load_from_checkpoint
@@ -152,13 +154,57 @@ def test_a_new_argument_holds_over_a_hooks_value_in_all_later_jobs(tmp_path):
     assert job(6).global_step == 7 + 6 + 6
 
 
-def test_a_metric_that_is_built_in_mid_epoch_is_warned_of(tmp_path):
+def test_metrics_are_found_in_nested_containers_and_data_is_not_searched(tmp_path):
+    class Endless(list):
+        def __iter__(self):
+            yield from [{"sample": [1, 2]}] * 1000
+            raise AssertionError("the search has read the data")
+
+    def job(*more):
+        def hold(trainer, module, stage):
+            a, b, c, d, e = metrics
+            module.held = {"data": Endless(), "train": OrderedDict(x=[("a", a)]), "b": b}
+            module.held["self"] = module.held
+            next(module.children()).held = defaultdict(list, c=[None, c])
+            counting.held = torch.nn.ModuleDict({"d": d}), SimpleNamespace(e=e)
+
+        metrics = [SumMetric() for _ in range(5)]
+        counting = LambdaCallback(hold, on_train_batch_end=lambda *_: [x(1) for x in metrics])
+        steady(tmp_path, SafeCheckpoint(tmp_path, save_every=3), counting, *more, max_epochs=1)
+        return [each.compute() for each in metrics]
+
+    with pytest.raises(ZeroDivisionError):
+        job(crash_at(4))
+    assert job() == [7] * 5
+
+
+@pytest.mark.parametrize("reload", [0, 2])
+def test_an_epoch_that_a_hook_has_shortened_stays_so_until_a_reload(tmp_path, reload):
+    def shorten(trainer, _):
+        if trainer.current_epoch == 0:
+            trainer.fit_loop.max_batches = trainer.val_check_batch = 3
+
+    def job(*more):
+        callbacks = (
+            SafeCheckpoint(tmp_path, save_every=1),
+            LambdaCallback(on_train_epoch_end=shorten),
+        )
+        return steady(tmp_path, *callbacks, *more, reload_dataloaders_every_n_epochs=reload)
+
+    for step in 7, 9, 11:
+        with pytest.raises(ZeroDivisionError):
+            job(crash_at(step))
+    assert job().global_step == 7 + 3 + (7 if reload else 3)
+
+
+@pytest.mark.parametrize("step", [3, 7], ids=["in mid-epoch", "between epochs"])
+def test_a_metric_that_is_built_on_first_use_is_warned_of(tmp_path, step):
     def build(trainer, module, *_):
         module.late = MeanMetric()
 
     callbacks = SafeCheckpoint(tmp_path, save_every=1), LambdaCallback(on_train_batch_end=build)
     with pytest.raises(ZeroDivisionError):
-        steady(tmp_path, *callbacks, crash_at(3))
+        steady(tmp_path, *callbacks, crash_at(step))
     with pytest.warns(safeckpt.CheckpointWarning, match="had the metric late"):
         steady(tmp_path, *callbacks)
 
