@@ -5,7 +5,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -53,6 +53,8 @@ COUNTERS = (
 )
 #: TRL's count of tokens, its metrics since the last log, and the batches that it has generated.
 TRL_TOKENS, TRL_METRICS, TRL_BATCHES = "_total_train_tokens", "_metrics", "_buffered_inputs"
+#: Among the counters, what an optuna trial has told its pruner.
+REPORTS = "reports"
 #: On a parameter that ``from_pretrained`` has read from a file.
 LOADED = "_is_hf_initialized"
 
@@ -208,6 +210,7 @@ class Internals:
         found = {name: getattr(trainer, name, None) for name in (*COUNTERS, TRL_TOKENS)}
         if self._trial is not None:  # its last result, which the search reads
             found["objective"] = getattr(trainer, "objective", None)
+            found[REPORTS] = sorted(self._reports().items()) or None
         if metrics := self._metrics():
             found[TRL_METRICS] = {mode: dict(values) for mode, values in metrics.items()}
         return {name: value for name, value in found.items() if value is not None}
@@ -216,11 +219,25 @@ class Internals:
         for name, value in saved.items():
             if isinstance(value, torch.Tensor):  # the trainer adds to it in place
                 value = value.to(self._trainer.args.device, copy=True)
-            if name != TRL_METRICS:
+            if name not in (TRL_METRICS, REPORTS):
                 setattr(self._trainer, name, value)
+        self._report_again(saved.get(REPORTS, ()))
         for mode, live in self._metrics().items():
             live.clear()
             live.update({k: list(v) for k, v in saved.get(TRL_METRICS, {}).get(mode, {}).items()})
+
+    def _reports(self) -> dict[int, float]:
+        """By step. Only optuna's trials have a study, and only on rank 0."""
+        trial = self._trial
+        trials = trial.study.get_trials(deepcopy=False) if hasattr(trial, "study") else ()
+        return next((x.intermediate_values for x in trials if x.number == trial.number), {})
+
+    def _report_again(self, reports: Iterable[tuple[int, float]]) -> None:
+        known = set(self._reports())
+        for step, value in reports if hasattr(self._trial, "study") else ():
+            if step not in known:
+                self._trial.report(value, step)
+                self._trial.should_prune()  # successive halving notes its rungs here
 
     def _metrics(self) -> dict[str, Any]:
         found = getattr(self._trainer, TRL_METRICS, None)

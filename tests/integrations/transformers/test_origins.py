@@ -181,3 +181,30 @@ def test_a_longer_run_is_told_that_its_schedule_stays(tmp_path):
     ):
         logs = jobs.finish(jobs.build(tmp_path, max_steps=4))["logs"]
     assert logs[0]["learning_rate"] == 0
+
+
+@forked
+def test_resumed_and_finished_trials_tell_the_pruner_what_they_had(tmp_path):
+    import optuna
+
+    def search(folder, *callbacks):
+        study = optuna.create_study(storage=(storage := optuna.storages.InMemoryStorage()))
+        options = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 1}
+        trainer = jobs.build(folder, model_init=lambda: jobs.gpt(), callbacks=callbacks, **options)
+        trainer.hyperparameter_search(
+            lambda trial: {"seed": trial.suggest_int("seed", 1, 1)},
+            n_trials=1,
+            backend="optuna",
+            pruner=optuna.pruners.SuccessiveHalvingPruner(1, 2),
+            storage=storage,
+            study_name=study.study_name,
+            load_if_exists=True,
+        )
+        return [(each.intermediate_values, each.system_attrs) for each in study.trials]
+
+    whole = search(tmp_path / "whole")
+    with pytest.raises(safeckpt.Preempted):
+        search(tmp_path, jobs.Fault(2))
+    assert search(tmp_path) == whole
+    with pytest.warns(CheckpointWarning, match="has finished"):
+        assert search(tmp_path) == whole
