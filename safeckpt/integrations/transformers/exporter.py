@@ -1,5 +1,6 @@
 """When a run writes and removes its ``checkpoint-N`` folders, and which of them is the best."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,8 @@ from accelerate.utils import broadcast_object_list
 from transformers.trainer import TRAINER_STATE_NAME
 
 from safeckpt import rng
+from safeckpt.errors import warn
+from safeckpt.integrations.patching import replaced
 from safeckpt.integrations.transformers import exports
 
 if TYPE_CHECKING:
@@ -77,18 +80,29 @@ class Exporter:
                 self._write(exports.path(self._folder, step))
             self._rotate()
 
-    def repair_best(self) -> None:
+    def repair_best(self, state_then: Callable[[], Any]) -> None:
         """Once its weights are loaded. The mirror has no exports."""
-        if self._lacks(best := Path(self._trainer.state.best_model_checkpoint)):
-            self._write(best)
+        trainer = self._trainer
+        if self._lacks(best := Path(trainer.state.best_model_checkpoint)):
+            trainer.store_flos()  # or the export would add them to the earlier state
+            with replaced(trainer, "state", state_then()):
+                trainer.state.best_model_checkpoint = str(best)
+                self._write(best)
+            self._rotate()
 
-    def finish(self) -> None:
+    def finish(self, root: Any) -> None:
         """With a limit of 1 only the best outlasts the run. Stock would delete file by file."""
         state, args = self._trainer.state, self._trainer.args
         if self.best is None:
             return
         if self._lacks(Path(state.best_model_checkpoint)):
             if not args.load_best_model_at_end:
+                warn(
+                    f"The best model's folder, {state.best_model_checkpoint}, is gone, so "
+                    "best_model_checkpoint is None. A mirror holds no such folders. If "
+                    f"{root} or its mirror has step {self.best}, load_best_model_at_end=True "
+                    "writes the folder again, and safeckpt.load_weights reads that step."
+                )
                 state.best_model_checkpoint = None
         elif args.save_total_limit == 1 and args.should_save:
             exports.remove(self._folder, set(exports.steps_in(self._folder)) - {self.best})

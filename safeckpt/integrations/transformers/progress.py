@@ -1,10 +1,11 @@
 """The trainer's own state, as one of the manager's objects."""
 
+import contextlib
 import copy
 import dataclasses
 import json
 import time
-from collections import Counter
+from collections import Counter, deque
 from typing import TYPE_CHECKING, Any
 
 from transformers.trainer_callback import ExportableState
@@ -15,7 +16,7 @@ from safeckpt.format.encode import StateEncoder
 from safeckpt.hooks import Comparable
 from safeckpt.integrations.patching import replaced
 from safeckpt.integrations.transformers.place import Place
-from safeckpt.state.copies import copied, same
+from safeckpt.state.copies import copied, require_storable, same
 from safeckpt.state.dtensor import Unsharder
 
 if TYPE_CHECKING:
@@ -100,6 +101,12 @@ class Progress(Comparable):
         self.place, self.top, self.pending = Place(**saved["place"]), saved["top"], saved["pending"]
         self.started = time.time() - saved["seconds"]
 
+    def state_in(self, saved: dict[str, Any]) -> Any:
+        """The ``TrainerState`` as it was at that save."""
+        state = copy.copy(self._trainer.state)
+        vars(state).update(self._built_state | json.loads(saved["state"]))
+        return state
+
     def asked(self) -> dict[str, Any]:
         """What the trainer's ``control`` asks for, but for a stop at ``max_steps``."""
         trainer = self._trainer
@@ -131,7 +138,7 @@ class Progress(Comparable):
                 )
 
     def _states(self) -> dict[str, dict[str, Any]]:
-        return {key: self._values(key, each.state()) for key, each in self._callbacks()}
+        return {key: self._values(key, _as_held(each)) for key, each in self._callbacks()}
 
     def mark(self) -> dict[str, Any]:
         """What a callback can see, for ``rewind``."""
@@ -224,12 +231,49 @@ class Progress(Comparable):
         for key, callback in self._callbacks():
             values = self._built_args.get(key, {}) | saved.get(key, {})
             for name, value in _unlike(values, self._live(key, callback)).items():
-                setattr(callback, name, copied(value))
+                _put(callback, name, copied(value))
             if _unlike(values, self._live(key, callback)):
                 warn(
                     f"{type(callback).__name__} has not got its state back, so the resume may not "
                     "be exact. In its state(), name each value as the attribute that holds it."
                 )
+
+
+def _as_held(callback: Any) -> dict[str, Any]:
+    """Its ``state()``, with the attributes themselves where it has only converted them for JSON."""
+
+    def held(name: str, value: Any) -> Any:
+        own = getattr(callback, name, value)
+        if own is not value:
+            for form in own, dict(own) if isinstance(own, dict) else own:  # without a factory
+                with contextlib.suppress(UnsupportedTypeError):
+                    require_storable(form, name)
+                    return form if same(form, value) else value
+        return value
+
+    state = callback.state()
+    return {**state, "attributes": {k: held(k, v) for k, v in state.get("attributes", {}).items()}}
+
+
+def _put(callback: Any, name: str, value: Any) -> None:
+    """Set an attribute, which keeps its type if ``state()`` gave a plain list or dict for it."""
+    held, state = getattr(callback, name, None), callback.state()
+    given = {**state.get("args", {}), **state.get("attributes", {})}.get(name)
+    if type(held) is type(value):
+        setattr(callback, name, value)
+    elif (type(value) is list and isinstance(held, deque | set)) or (
+        type(value) is dict and isinstance(held, dict)
+    ):
+        held.clear()
+        (held.extend if isinstance(held, deque) else held.update)(value)
+    else:
+        if type(held) not in (type(given), type(None), int, float):
+            warn(
+                f"{type(callback).__name__}.{name} is a {type(held).__name__}, and comes back as a "
+                f"{type(value).__name__}, so the resume may not be exact. In its state(), give "
+                "the attribute as it is."
+            )
+        setattr(callback, name, value)
 
 
 def _unlike(now: dict[str, Any], then: dict[str, Any]) -> dict[str, Any]:

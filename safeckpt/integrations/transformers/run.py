@@ -254,7 +254,7 @@ class Run:
         if self.is_torn or not (has_saves or self.start.origin):
             forgo_last_save(self._manager)
         self.stack.close()
-        self._exporter.finish()
+        self._exporter.finish(self._where["root"])
 
     def load_best(self) -> bool:
         """False if neither the root nor its mirror has it, as with the best of a stock run."""
@@ -275,7 +275,7 @@ class Run:
             )
         if ranks := self._parts.get(parts.ADALORA):  # an export is cut down to its pattern
             ranks.load_state_dict(best.load(parts.ADALORA))
-        self._exporter.repair_best()
+        self._exporter.repair_best(lambda: self.progress.state_in(best.load(TRAINER)))
         return True
 
 

@@ -83,7 +83,7 @@ def test_patience_and_the_best_outlast_preemptions(tmp_path):
 
 @forked
 def test_a_mirror_brings_back_the_run_and_its_best_after_the_disk_is_lost(tmp_path):
-    options = scores(3, 1, 2, 2) | {"save_total_limit": 2}
+    options = scores(3, 1, 2, 2, 2) | {"save_total_limit": 2}
     whole = jobs.finish(jobs.build(tmp_path / "whole", **options))
     options["checkpoint_options"] = {"mirror": tmp_path / "mirror", "background": True}
     jobs.preempt(jobs.build(tmp_path / "lost", **options), 7)
@@ -92,6 +92,18 @@ def test_a_mirror_brings_back_the_run_and_its_best_after_the_disk_is_lost(tmp_pa
     assert jobs.finish(trainer) == whole
     best = jobs.GPT2LMHeadModel.from_pretrained(trainer.state.best_model_checkpoint)
     assert jobs.bits(dict(best.state_dict())) == whole["weights"]
+    state = json.loads((tmp_path / "new/checkpoint-4/trainer_state.json").read_text())
+    assert (state["global_step"], state["log_history"][-1]["step"]) == (4, 4)
+    assert exported(tmp_path / "new") == exported(tmp_path / "whole")
+
+
+@forked
+def test_a_best_folder_that_is_lost_and_not_written_again_is_warned_of(tmp_path):
+    options = scores(1, 2) | {"load_best_model_at_end": False, "metric_for_best_model": "loss"}
+    jobs.preempt(jobs.build(tmp_path, **options), 3)
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    with pytest.warns(safeckpt.CheckpointWarning, match="checkpoint-2, is gone.* has step 2"):
+        jobs.build(tmp_path, **options).train()
 
 
 @forked

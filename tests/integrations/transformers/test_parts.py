@@ -1,5 +1,7 @@
 """State outside the model: that of callbacks, of TRL and of PEFT."""
 
+from collections import Counter, defaultdict, deque
+
 import pytest
 
 import safeckpt
@@ -149,3 +151,33 @@ def test_a_callbacks_state_keeps_its_types_or_is_warned_of(tmp_path):
     options = {"max_steps": 1, "save_strategy": "no", "callbacks": [keeper(odd=object())]}
     with pytest.warns(CheckpointWarning, match=r"(?s)Keeper\.0\.odd.*saved as JSON"):
         jobs.build(tmp_path / "odd", **options).train()
+
+
+@forked
+def test_an_attribute_that_state_converts_keeps_its_type_or_is_warned_of(tmp_path):
+    from pathlib import Path
+
+    def build():
+        windows = defaultdict(lambda: deque(maxlen=2))
+        own = keeper(last=deque(maxlen=2), seen=set(), counts=Counter(), by=windows, at=Path())
+
+        def note(args, state, control, **_):
+            step = state.global_step
+            own.last.append(step), own.seen.add(step), own.by[step // 4].append(step)
+            own.counts[step] += 1
+            own.at = Path(str(step))
+
+        def state():
+            plain = {"last": list(own.last), "seen": sorted(own.seen), "counts": dict(own.counts)}
+            by = {key: list(each) for key, each in own.by.items()}
+            return {"args": {}, "attributes": {**plain, "by": by, "at": str(own.at)}}
+
+        own.on_step_end, own.state = note, state
+        return jobs.build(tmp_path, max_steps=4, callbacks=[own]), state
+
+    jobs.preempt(build()[0], 2)
+    trainer, state = build()
+    with pytest.warns(CheckpointWarning, match=r"Keeper\.at is a \w+Path, and comes back as a str"):
+        trainer.train()
+    whole = {"last": [3, 4], "seen": [1, 2, 3, 4], "counts": dict.fromkeys([1, 2, 3, 4], 1)}
+    assert state()["attributes"] == {**whole, "by": {0: [2, 3], 1: [4]}, "at": "4"}
