@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import tempfile
+import threading
 import warnings
 from collections import deque
 from types import SimpleNamespace
@@ -311,6 +312,9 @@ class Fault(L.Callback):
             if self.name == "fsync":
                 os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
             else:
+                for each in threading.enumerate():  # on a busy machine, a kill could outrun it
+                    if each.name == "safeckpt-note":
+                        each.join()
                 os.kill(os.getpid(), signal.Signals[self.name])
 
 
