@@ -157,3 +157,7 @@ cuda.graphs.is_current_stream_capturing = cuda.is_current_stream_capturing
 cuda._queued_calls.clear()  # checks of a driver's version, and the like
 torch.UntypedStorage.clone, torch.UntypedStorage.resize_ = clone_storage, resize_storage
 library.pretend_collectives()
+
+# A device's autograd thread takes the GIL just after backward() has returned. If Python is exiting
+# by then, as it may be on a busy machine, the process aborts.
+torch.autograd.set_multithreading_enabled(False)
