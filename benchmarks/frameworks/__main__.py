@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks.frameworks.runs import FRAMEWORKS, Job, run
 from benchmarks.measure import spread, table
@@ -83,6 +84,7 @@ def cost(scratch):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # a fork hangs once OpenMP has started threads
     with tempfile.TemporaryDirectory() as warm:  # so that no fork imports what they import late
         for framework in FRAMEWORKS:
             run(framework, Job(Path(warm, framework), True))
