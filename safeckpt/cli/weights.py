@@ -28,8 +28,9 @@ SHARD_BYTES = 5 * 10**9
 def weights_of(contents: Contents, name: str | None, dtype: torch.dtype | None) -> dict[str, Any]:
     state = contents.part(name)
     if contents.checkpoint:
-        refuse_local(contents.checkpoint, contents.model(name))
-        if (model := contents.model(name)) in contents.tree:
+        model = contents.model(name)
+        refuse_local(contents.checkpoint, model)
+        if model in contents.tree:
             refuse_members(View(contents.checkpoint), model)
         owners = list(prefixes_of(name or ""))
         chosen = [key for key, value in contents.tree.items() if value is state or key in owners]

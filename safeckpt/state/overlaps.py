@@ -39,8 +39,8 @@ def clusters(named: Iterable[tuple[K, Any]]) -> Iterator[dict[K, torch.Tensor]]:
     """Each set of tensors whose ranges of memory overlap."""
     by_storage: dict[int, dict[K, Any]] = {}
     for key, tensor in named:
-        if at := storage(tensor):
-            by_storage.setdefault(at, {})[key] = dense(tensor)
+        if (block := dense(tensor)) is not None and (at := block.untyped_storage().data_ptr()):
+            by_storage.setdefault(at, {})[key] = block
     for some in (each for each in by_storage.values() if len(each) > 1):
         found: list[dict[K, torch.Tensor]] = []
         end = 0

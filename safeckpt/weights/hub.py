@@ -19,7 +19,8 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 
 def as_published(survey: Survey, live: Collection[str], stored: Collection[str]) -> Move | None:
     """Finds the live name of a key that has none, or drops it as stale. None for other models."""
-    models: dict[str, Any] = {k: m for k, m in survey.modules.items() if _is_hubs(m)}
+    kinds = _kinds()
+    models: dict[str, Any] = {k: m for k, m in survey.modules.items() if isinstance(m, kinds)}
     once_persistent = set(map(_ending, survey.transient))
 
     def move(key: str) -> str | None:
@@ -42,7 +43,7 @@ def as_published(survey: Survey, live: Collection[str], stored: Collection[str])
 
 def converted(model: Any, live: Mapping[str, Any], state: dict[str, Any]) -> dict[str, Any]:
     """If its files have other names or fused tensors, as Mixtral's, transformers converts them."""
-    if not (_is_hubs(model) and state.keys() - live and live.keys() - state):
+    if not (isinstance(model, _kinds()) and state.keys() - live and live.keys() - state):
         return state
     state = read(state)
     if not all(type(value) is torch.Tensor for value in state.values()):
@@ -74,12 +75,14 @@ def converted(model: Any, live: Mapping[str, Any], state: dict[str, Any]) -> dic
 
 def optional(model: Any, live: Collection[str]) -> list[str]:
     """The live keys that its class lets a file lack, such as fixed position embeddings."""
-    rules = getattr(model, "_keys_to_ignore_on_load_missing", None) if _is_hubs(model) else None
-    return [key for key in live if any(re.search(each, key) for each in rules or ())]
+    if not isinstance(model, _kinds()):
+        return []
+    rules = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    return [key for key in live if any(re.search(each, key) for each in rules)]
 
 
-def _is_hubs(model: Any) -> bool:
-    return isinstance(model, imported_types("transformers.modeling_utils", "PreTrainedModel"))
+def _kinds() -> tuple[type, ...]:
+    return imported_types("transformers.modeling_utils", "PreTrainedModel")
 
 
 def _ending(key: str) -> str:
